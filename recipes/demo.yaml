@@ -1,0 +1,13 @@
+# A real MHA model through all three stages on a laptop's CPU, with no data set and no login.
+model: EleutherAI/pythia-70m
+convert:
+  groups: 2
+  method: fit
+  effort: quick
+train:
+  data: self
+  tokens: 45k
+eval:
+  tasks: perplexity
+  text: self
+  windows: 8

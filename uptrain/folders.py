@@ -1,0 +1,89 @@
+"""Output folders that appear whole or not at all, and never replace a user's files."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from uptrain.errors import UserError
+
+_LOCK = "uptrain.lock"
+
+
+def is_occupied(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
+def require_free(out: Path) -> None:
+    if is_occupied(out):
+        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+    if os.path.ismount(out.resolve()) or out.resolve() == Path.cwd():
+        raise UserError(f"{out} is a mount point or the current folder. Give --out a new folder inside it.")
+
+
+def require_disk_space(folder: Path, size: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < size:
+        raise UserError(
+            f"Not enough disk space in {folder.parent}: {size / 1e9:.1f} GB needed, {free / 1e9:.1f} GB free. "
+            "Free some, or choose another --out."
+        )
+
+
+def work_folder_of(out: Path) -> Path:
+    """Beside `out`, so that both are on one file system and a rename is atomic."""
+    out = out.resolve()
+    return out.with_name(f"{out.name}.partial")
+
+
+@contextmanager
+def working_on(out: Path) -> Iterator[Path]:
+    """Lock and yield the work folder of `out`. It outlives a failure, so that a rerun can resume from it."""
+    work = work_folder_of(out)
+    if is_occupied(work) and not (work / _LOCK).exists():
+        raise UserError(f"{work} is needed for unfinished work but holds other files. Choose another --out.")
+    work.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(work / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
+    finished = False
+    try:
+        yield work
+        finished = True
+    finally:
+        if finished or os.listdir(work) == [_LOCK]:  # noqa: PTH208
+            shutil.rmtree(work, ignore_errors=True)
+            lock.release()
+        else:
+            lock.release()
+            (work / _LOCK).touch()  # Marks the folder as ours; some lock implementations remove their file.
+
+
+def write_atomically(file: Path, text: str) -> None:
+    pending = file.with_name(f"{file.name}.new")
+    pending.write_text(text, encoding="utf-8")
+    pending.replace(file)
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Why a folder's earlier work doesn't serve for the present settings."""
+    return [f"{key} was {before.get(key)}, now {value}" for key, value in now.items() if before.get(key) != value]
+
+
+@contextmanager
+def staged(destination: Path, scratch: Path) -> Iterator[Path]:
+    """Yield an empty folder under `scratch` that becomes `destination` if the block succeeds."""
+    staging = scratch / f"writing-{destination.name}"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        staging.rename(destination.resolve())  # Fails, rather than overwrites, if files have appeared there.
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,138 @@
+"""Each stage's settings: one schema for flags, recipes and the Python API."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from uptrain.units import parse_count, parse_share
+
+SELF = "self"
+
+
+def _as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _as_list(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Share = Annotated[float, BeforeValidator(parse_share), Field(gt=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Effort = Literal["quick", "default", "thorough"]
+TaskName = Literal["perplexity", "mmlu", "gsm8k", "humaneval"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class ConvertSettings(Settings):
+    model: Name
+    """Hub name or folder of the source checkpoint."""
+    groups: Count
+    """How many KV heads' worth of cache to keep. 1 is multi-query attention."""
+    out: Folder | None = None
+    """New folder for the result (default: NAME-gqaGROUPS in the current folder)."""
+    method: Literal["mean", "first", "random", "fit"] = "mean"
+    """How heads are merged. --calibration implies fit, which keeps far more quality."""
+    calibration: Name | None = None
+    """Text for fit: local files, a hub dataset, or self (the default) for text that the model writes."""
+    widen: Count = 1
+    """With fit, store GROUPS/WIDEN heads that are WIDEN times as wide: the same cache, a better fit."""
+    effort: Effort = "default"
+    """How many tokens and steps fit uses."""
+    seed: Seed = 0
+    """Seed for everything random."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _calibration_and_fit_imply_each_other(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("calibration") is not None:
+            return {"method": "fit", **values}
+        return {**values, "calibration": SELF} if values.get("method") == "fit" else values
+
+    @model_validator(mode="after")
+    def _fit_options_need_fit(self) -> Self:
+        used = {"calibration": self.calibration, "widen": self.widen > 1, "effort": self.effort != "default"}
+        for option, given in used.items():
+            if given and self.method != "fit":
+                raise ValueError(f"--{option} needs --method fit, not {self.method}")
+        if self.groups % self.widen:
+            raise ValueError(f"--widen {self.widen} must divide --groups {self.groups}")
+        return self
+
+
+class Tracked(Settings):
+    wandb_project: Name | None = None
+    """Log to this W&B project, online. Without it the W&B run stays offline, in the output folder."""
+
+
+class TrainSettings(Tracked):
+    model: Name
+    """The converted checkpoint."""
+    out: Folder
+    """New folder for the result. Unfinished work is kept beside it, in OUT.partial."""
+    data: Name = SELF
+    """Local files (a file, folder or glob), a hub dataset, or self for text that the source model writes."""
+    tokens: Count | None = None
+    """The budget, such as 500M or 2e9."""
+    pretrain_tokens: Count | None = None
+    """How many tokens the model was pre-trained on. Without --tokens, the budget is --fraction of it."""
+    fraction: Share = 0.05
+    """The share of --pretrain-tokens to train on."""
+    loss: Literal["distill", "ce"] = "distill"
+    """distill learns from the source model's logits; ce is the paper's continued pre-training."""
+    weights: Literal["all", "attention"] = "all"
+    """Which weights train. attention needs far less memory."""
+    teacher: Name | None = None
+    """The source model, if it is no longer where uptrain.json says."""
+    seq_len: Annotated[Count, Field(ge=2)] | None = None
+    """Tokens per training sequence (default: from the budget, 256 to 2048)."""
+    batch_tokens: Count | None = None
+    """Tokens per optimiser step, over all processes (default: from the budget)."""
+    micro_batch_tokens: Count = 4096
+    """The most tokens that one process runs at once, in whole sequences. Lower it to save memory."""
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """The peak learning rate (default: in proportion to the size of the model's weights)."""
+    save_every: Count = 200
+    """Steps between saves of the training state, from which the same command resumes."""
+    seed: Seed = 0
+    """Seed for everything random."""
+
+    @model_validator(mode="after")
+    def _has_a_budget(self) -> Self:
+        if self.tokens is None and self.pretrain_tokens is None:
+            raise ValueError("set a budget: --tokens, or --pretrain-tokens to train on --fraction of them")
+        return self
+
+    @property
+    def budget(self) -> int:
+        return self.tokens or max(1, round(self.fraction * (self.pretrain_tokens or 0)))
+
+
+class EvalSettings(Tracked):
+    models: Annotated[list[Name], Field(min_length=1)]
+    """Hub names or folders. Each is compared with the first."""
+    out: Folder
+    """Folder for results.json and report.html."""
+    tasks: Annotated[list[TaskName], BeforeValidator(_as_list), Field(min_length=1)] = list(get_args(TaskName))
+    """Any of perplexity, mmlu, gsm8k and humaneval, separated by commas (default: all)."""
+    data_dir: Folder | None = None
+    """Read the sets from this folder, in their original formats, instead of the hub."""
+    limit: Count | None = None
+    """Score a seeded sample of this many questions from each benchmark, the same for every model."""
+    text: Name | None = None
+    """Text for perplexity: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
+    windows: Count = 40
+    """How many windows of 512 tokens perplexity is measured on."""
+    batch_size: Count | None = None
+    """Questions per batch (default: 8 on a GPU, 1 on a CPU)."""
+    unsafe_no_sandbox: bool = False
+    """Run HumanEval's generated code with no sandbox. It can then read and change your files."""
+    seed: Seed = 0
+    """Seed for everything random."""

@@ -1,0 +1,30 @@
+"""Numbers as people write them."""
+
+from decimal import Decimal, InvalidOperation
+
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_LARGEST_COUNT = 10**15
+
+
+def parse_count(value: object) -> object:
+    """Read `500M`, `2e9` or `1_000` as an integer."""
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    scale = _SUFFIXES.get(text[-1:], 1)
+    try:
+        number = Decimal(text if scale == 1 else text[:-1])
+        if abs(number) <= _LARGEST_COUNT / scale and (number * scale) % 1 == 0:
+            return int(number * scale)
+    except (InvalidOperation, ArithmeticError):
+        pass
+    raise ValueError("expected a whole number up to 1e15, such as 4096, 500M or 2e9")
+
+
+def parse_share(value: object) -> object:
+    """Read `5%` as 0.05."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    return value
