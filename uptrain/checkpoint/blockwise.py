@@ -1,0 +1,118 @@
+"""Run a model while holding one transformer block at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from uptrain.checkpoint.config import skeleton
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.families import BLOCKS
+
+_RESIDENT_BYTES_ON_CPU = 2**30
+
+
+class _Call(nn.Module):
+    """Stands in for a block."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _copy_to(destination: Tensor, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+    destination.copy_(hidden[0])
+    return hidden
+
+
+class BlockwiseModel:
+    """transformers' own modules, with the blocks left on disk until they are asked for."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint = checkpoint
+        self.device = device
+        self._model = skeleton(checkpoint.config)
+        self.config = self._model.config
+        self._block_type = type(self._model.get_submodule(BLOCKS)[0])
+        self._model.set_submodule(BLOCKS, nn.ModuleList())
+        outside = {
+            name: read().to(device, torch.float32)
+            for name, read in checkpoint.tensors.items()
+            if not name.startswith(BLOCKS)
+        }
+        for head, embedding in self._model.get_expanded_tied_weights_keys(all_submodels=True).items():
+            outside.setdefault(head, outside[embedding])
+        self._model.load_state_dict(outside, assign=True)
+        self._model.to(device).requires_grad_(False)
+
+    def block(
+        self,
+        layer: int,
+        config: PreTrainedConfig | None = None,
+        replacements: dict[str, Tensor] | None = None,
+        dtype_of: Callable[[str], torch.dtype] = lambda name: torch.float32,
+    ) -> nn.Module:
+        """Load one block, optionally in another shape with some tensors replaced."""
+        with init_empty_weights(include_buffers=False):
+            block = self._block_type(config or self.config, layer)
+        replacements = replacements or {}
+        weights = {
+            name: replacements.get(name, self.checkpoint.tensors[f"{BLOCKS}.{layer}.{name}"]())
+            for name in block.state_dict()
+        }
+        block.load_state_dict(
+            {name: weight.to(self.device, dtype_of(name)) for name, weight in weights.items()}, assign=True
+        )
+        return block.requires_grad_(False).eval()
+
+    def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
+        """What the first block receives for [batches, tokens], with any scaling that the family applies."""
+        out = torch.empty(*token_ids.shape, self.config.hidden_size, device=self.device) if out is None else out
+        for ids, batch in zip(token_ids, out, strict=True):
+            with self._blocks([_Call(partial(_copy_to, batch))]):
+                self._model.base_model(ids[None].to(self.device), use_cache=False)
+        return out
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """What the model makes of the last block's output, [tokens, hidden]."""
+        row = hidden[None].to(self.device)
+        with self._blocks([_Call(lambda *_, **__: row)]):
+            return self._model(inputs_embeds=row, use_cache=False).logits[0]
+
+    def fits(self, dtype: torch.dtype) -> bool:
+        """Whether the whole model takes a small part of the device's memory."""
+        room = _RESIDENT_BYTES_ON_CPU if self.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 2
+        return self.checkpoint.size // self.checkpoint.dtype.itemsize * dtype.itemsize < room
+
+    @contextmanager
+    def whole(self, dtype: torch.dtype) -> Iterator[PreTrainedModel]:
+        """The complete model. Unless its blocks fit easily, each is read again for every call."""
+        fits = self.fits(dtype)
+
+        def stand_in(layer: int) -> nn.Module:
+            def load() -> nn.Module:
+                return self.block(layer, dtype_of=lambda _: dtype)
+
+            # Weights that need no conversion stay views of the file, which cost nothing to keep.
+            if fits or (self.device.type == "cpu" and dtype == self.checkpoint.dtype):
+                return load()
+            return _Call(lambda *args, **kwargs: load()(*args, **kwargs))
+
+        with (
+            self._blocks([stand_in(layer) for layer in range(self.config.num_hidden_layers)]),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
+        ):
+            yield self._model
+
+    @contextmanager
+    def _blocks(self, blocks: list[nn.Module]) -> Iterator[None]:
+        self._model.set_submodule(BLOCKS, nn.ModuleList(blocks))
+        try:
+            yield
+        finally:
+            self._model.set_submodule(BLOCKS, nn.ModuleList())

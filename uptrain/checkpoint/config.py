@@ -1,0 +1,73 @@
+"""A checkpoint's config.json, and the shapes that it implies."""
+
+import json
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from uptrain.errors import UserError, one_line
+from uptrain.families.host import RawConfig
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "Geometry":
+        heads = config.num_attention_heads
+        return cls(
+            layers=config.num_hidden_layers,
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        )
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}, so it is not a complete checkpoint.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def parse_config(raw: RawConfig) -> PreTrainedConfig:
+    """Interpret a config with transformers' own class, never with code from the checkpoint."""
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"transformers does not know the model type {model_type!r} in config.json, "
+            "and uptrain never runs a checkpoint's own code."
+        )
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(deepcopy(raw))
+    except Exception as error:  # Validation raises many types, some from huggingface_hub.
+        raise UserError(f"config.json is not a valid {model_type} config: {one_line(error)}") from None
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model's modules with shapes but no weights."""
+    try:
+        with init_empty_weights(include_buffers=False):
+            return AutoModelForCausalLM.from_config(
+                deepcopy(config), dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
+            ).eval()
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        raise UserError(f"config.json does not describe a causal language model: {one_line(error)}") from None

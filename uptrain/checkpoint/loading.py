@@ -1,0 +1,32 @@
+"""Load a checked checkpoint through transformers, without running any code that came with it."""
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.errors import UserError, one_line
+
+
+def load_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, attention: str = "sdpa"
+) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_pretrained(
+        checkpoint.location.folder,
+        dtype=dtype,
+        attn_implementation=attention,
+        trust_remote_code=False,
+        use_safetensors=True,
+    )
+    return model.to(device)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
+    problem = f"{checkpoint.location.name} has no usable tokenizer"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.location.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise UserError(f"{problem}: {one_line(error)}") from None
+    # Without tokenizer files, transformers returns one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{problem}. Copy the model's tokenizer files into its folder.")
+    return tokenizer

@@ -1,0 +1,63 @@
+"""uptrain.json: how a checkpoint was made."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from uptrain.checkpoint.config import read_json_object
+from uptrain.errors import UserError, one_line
+
+M = TypeVar("M", bound=BaseModel)
+
+MANIFEST = "uptrain.json"
+FORMAT_VERSION = 1
+
+
+def library_versions(*extra: str) -> dict[str, str]:
+    return {name: version(name) for name in ("uptrain", "torch", "transformers", *extra)}
+
+
+class Source(BaseModel):
+    """The model that was converted, which is also the teacher for uptraining."""
+
+    model: str
+    revision: str | None = None
+
+
+class Stage(BaseModel):
+    """One conversion or training run."""
+
+    command: str
+    settings: dict[str, Any]
+    data: str | None = None
+    """Identifies the source of the text."""
+    data_fingerprint: str | None = None
+    """SHA-256 of the tokens that were taken from it."""
+    results: dict[str, Any] = {}
+    versions: dict[str, str] = Field(default_factory=library_versions)
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    source: Source
+    stages: list[Stage]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    return read_versioned(folder / MANIFEST, Manifest) if (folder / MANIFEST).is_file() else None
+
+
+def read_versioned(path: Path, schema: type[M]) -> M:
+    content = read_json_object(path)
+    readable = schema.model_fields["format_version"].default
+    if content.get("format_version") != readable:
+        raise UserError(
+            f"{path} has format version {content.get('format_version')}, and this uptrain reads "
+            f"{readable}. Upgrade uptrain."
+        )
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged: {one_line(error)}") from None

@@ -1,0 +1,69 @@
+"""Write a checkpoint in bounded shards."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from uptrain.checkpoint.location import Location
+from uptrain.checkpoint.manifest import MANIFEST, Manifest
+from uptrain.checkpoint.reader import WEIGHTS, WEIGHTS_INDEX
+from uptrain.families.host import RawConfig
+
+# A shard's computed tensors are all in memory while it is written.
+SHARD_BYTES = 512 * 2**20
+
+
+def write_checkpoint(
+    folder: Path,
+    config: RawConfig,
+    tensors: Iterable[tuple[str, Tensor]],
+    side_files_from: Location,
+    manifest: Manifest,
+) -> None:
+    """Fill `folder`. The config is written as given: transformers would respell keys that servers rely on."""
+    for name in side_files_from.side_files():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(side_files_from.folder / name, folder / name)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    _write_weights(folder, tensors)
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    except SafetensorError as error:  # Its name for a full disk and other I/O errors.
+        raise OSError(f"could not write {file}: {error}") from None
+
+
+def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total_size = 0
+
+    def flush() -> None:
+        save_tensors(pending, folder / f"{len(shards)}.shard")
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > SHARD_BYTES:
+            flush()
+        pending[name] = tensor
+        total_size += tensor.nbytes
+    flush()
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = WEIGHTS if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        # safetensors makes its files private to their owner, which a server running as another user can't read.
+        shutil.copymode(folder / "config.json", (folder / f"{number}.shard").rename(folder / file))
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n")

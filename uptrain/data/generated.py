@@ -1,0 +1,63 @@
+"""`self`: text that the source model writes, for owners who lack its pre-training data."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+
+from uptrain.checkpoint.config import Geometry
+from uptrain.data.tokens import Tokens
+from uptrain.errors import UserError
+from uptrain.progress import progress_bar
+
+# Each purpose has its own random stream, so that text written for scoring is never trained on.
+Purpose = Literal["calibration", "training", "held out", "evaluation"]
+
+_CACHE_BYTES_ON_CPU = 2**30
+_MAX_ROWS = 256
+_MIN_ROWS = 16
+
+
+def generate_documents(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    tokens: int,
+    length: int,
+    purpose: Purpose,
+    seed: int = 0,
+) -> Iterator[Tokens]:
+    """Sample at least `tokens` tokens from the model's own distribution, in texts of up to `length`."""
+    start = next((i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None), None)
+    if start is None:
+        raise UserError("`self` needs a tokenizer with a BOS or EOS token to start from. Give real text instead.")
+    room = _CACHE_BYTES_ON_CPU if model.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 4
+    batch_tokens = min(tokens, room // (4 * Geometry.of(model.config).kv_values_per_token))
+    # A step costs about the same for one row as for many, so few tokens are written as shorter texts.
+    length = max(2, min(length, batch_tokens // _MIN_ROWS))
+    rows = min(_MAX_ROWS, max(1, batch_tokens // length))
+    # transformers 5.27 renamed it, and warns about the old name.
+    cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    random = np.random.default_rng([seed, *purpose.encode()])
+    with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
+        for done in range(0, tokens, rows * length):
+            latest = torch.full((min(rows, -(-(tokens - done) // length)), 1), start, device=model.device)
+            columns, cache = [latest], DynamicCache(config=model.config)
+            for _ in range(length - 1):
+                with torch.no_grad():
+                    logits = model(latest, **{cache_argument: cache}, use_cache=True).logits[:, -1, : len(tokenizer)]
+                latest = sample(logits, torch.from_numpy(random.random(len(logits))))[:, None]
+                columns.append(latest)
+                bar.update(min(len(latest), tokens - bar.n))
+            yield from torch.cat(columns, dim=1).to("cpu", torch.int32).numpy()
+        bar.update(tokens - bar.n)
+
+
+def sample(logits: Tensor, uniform: Tensor) -> Tensor:
+    """Inverse-transform sampling: one random number per row, where torch.multinomial draws one per entry."""
+    cumulative = logits.float().softmax(-1).cumsum(-1)
+    draws = uniform[:, None].to(cumulative) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws)[:, 0].clamp(max=logits.shape[-1] - 1)

@@ -1,0 +1,99 @@
+"""Turn a DATA argument into a stream of documents."""
+
+import glob
+import hashlib
+import random
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from uptrain.data.files import KNOWN_SUFFIXES, format_of, read_documents, text_of
+from uptrain.errors import UserError, one_line
+from uptrain.settings import SELF
+
+_HUB_DATASET = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^:]*))?(:(?P<split>[^:]+))?")
+_OPEN_FILES = 32
+_IDENTIFYING_BYTES = 2**30
+
+
+def documents(data: str) -> Iterator[str]:
+    """The documents of DATA, always in the same order. A source that is missing or empty fails at the call."""
+    files = local_files(data)
+    stream = _interleaved(files) if files else _from_hub(data)
+    first = next(stream, None)
+    if first is None:
+        raise UserError(f"{data} is empty: it holds no text.")
+    return chain([first], stream)
+
+
+def data_identity(data: str) -> str:
+    """Changes when local files do. A corpus can be terabytes, so a file too large to read counts by its date."""
+    files = [] if data == SELF else local_files(data)
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        digest.update(f"{file.name} {size}".encode())
+        with file.open("rb") as stream:
+            digest.update(stream.read(_IDENTIFYING_BYTES // len(files)))
+        if size > _IDENTIFYING_BYTES // len(files):
+            digest.update(str(file.stat().st_mtime_ns).encode())
+    return f"{len(files)} file(s) with digest {digest.hexdigest()[:16]}" if files else data
+
+
+def local_files(data: str) -> list[Path]:
+    """The files that DATA names; none if it names a hub dataset."""
+    path = Path(data).expanduser()
+    if path.is_file():
+        if not format_of(path):
+            raise UserError(f"The format of {data} is unknown. Use {KNOWN_SUFFIXES}, compressed or not.")
+        return [path]
+    if path.is_dir():
+        found = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # noqa: PTH207
+    else:
+        found = glob.glob(str(path), recursive=True)  # noqa: PTH207
+    files = [file for file in sorted(map(Path, found)) if file.is_file() and _holds_data(file)]
+    if not files and (found or format_of(path) or not _HUB_DATASET.fullmatch(data)):
+        raise UserError(
+            f"No data files found at {data}. Give a file, folder or glob ({KNOWN_SUFFIXES}), "
+            "a hub dataset as owner/name, or self."
+        )
+    return files
+
+
+def _holds_data(file: Path) -> bool:
+    describes_data = file.stem.lower() in ("readme", "license", "licence", "dataset_info", "dataset_infos")
+    return format_of(file) is not None and not describes_data
+
+
+def _interleaved(files: list[Path]) -> Iterator[str]:
+    """Take documents from the files in turn, so that a budget smaller than the corpus samples all of it."""
+    waiting = map(read_documents, random.Random(0).sample(files, len(files)))
+    reading = deque(islice(waiting, _OPEN_FILES))
+    while reading:
+        reader = reading.popleft()
+        if (text := next(reader, None)) is None:
+            reading.extend(islice(waiting, 1))
+        else:
+            reading.append(reader)
+            yield text
+
+
+def _from_hub(data: str) -> Iterator[str]:
+    import datasets
+
+    parts = _HUB_DATASET.fullmatch(data)
+    assert parts
+    try:
+        records = datasets.load_dataset(
+            parts["path"], parts["name"] or None, split=parts["split"] or "train", streaming=True
+        )
+        yield from (text for record in records if (text := text_of(record, data)).strip())
+    except UserError:
+        raise
+    except Exception as error:  # Network, authentication and format errors share no base class.
+        raise UserError(
+            f"{data} is not a local path, and can't be streamed as a hub dataset "
+            f"(owner/name[:config[:split]]): {one_line(error)}"
+        ) from None

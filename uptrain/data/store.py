@@ -1,0 +1,75 @@
+"""Tokens on disk, read as packed sequences in an order that depends only on the seed."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from uptrain.data.tokens import Tokens
+
+FORMAT_VERSION = 1
+NO_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Sequences laid end to end, without padding. Each tensor is [tokens]."""
+
+    token_ids: Tensor
+    positions: Tensor
+    """Restart at 0 wherever a document or a sequence begins."""
+    labels: Tensor
+    """The next token, or NO_LABEL where that belongs to another document."""
+
+    def to(self, device: torch.device) -> "Packed":
+        return Packed(self.token_ids.to(device), self.positions.to(device), self.labels.to(device))
+
+
+def write_store(folder: Path, documents: Iterable[Tokens]) -> None:
+    """Little-endian int32 ids. A document's first id is stored as its complement, which marks the boundary."""
+    folder.mkdir(exist_ok=True)
+    digest = hashlib.sha256()
+    with (folder / "tokens.bin").open("wb") as stream:
+        for document in documents:
+            marked = document.astype("<i4")
+            marked[0] = ~marked[0]
+            stream.write(marked.data)
+            digest.update(marked.data)
+    (folder / "store.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": digest.hexdigest()}))
+
+
+class TokenStore:
+    def __init__(self, folder: Path) -> None:
+        self.fingerprint: str = json.loads((folder / "store.json").read_text())["sha256"]
+        self._marked = np.memmap(folder / "tokens.bin", dtype="<i4", mode="r")
+
+    def __len__(self) -> int:
+        return len(self._marked)
+
+    def shuffled(self, sequences: range, length: int, seed: int) -> Packed:
+        """Sequences of an endless stream in which each pass over the store has its own order."""
+        per_epoch = -(-len(self) // length)
+        starts = [_order(per_epoch, seed, n // per_epoch)[n % per_epoch] * length for n in sequences]
+        return self.packed(starts, length)
+
+    def packed(self, starts: Iterable[int], length: int) -> Packed:
+        """A sequence that passes the end of the store continues at its start."""
+        offsets = np.arange(length + 1)
+        marked = np.asarray(self._marked[(np.array(list(starts))[:, None] + offsets) % len(self)], dtype=np.int64)
+        begins = marked < 0
+        ids = np.where(begins, ~marked, marked)
+        positions = offsets - np.maximum.accumulate(offsets * begins, axis=1)
+        labels = np.where(begins, NO_LABEL, ids)[:, 1:]
+        return Packed(*(torch.from_numpy(rows.flatten()) for rows in (ids[:, :-1], positions[:, :-1], labels)))
+
+
+@lru_cache(maxsize=2)
+def _order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(size)
