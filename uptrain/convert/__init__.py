@@ -1,0 +1,5 @@
+"""Convert a checkpoint to fewer KV heads."""
+
+from uptrain.convert.job import Conversion, check_inputs, convert
+
+__all__ = ["Conversion", "check_inputs", "convert"]

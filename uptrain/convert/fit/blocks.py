@@ -1,0 +1,108 @@
+"""One transformer block as the fit sees it: a function of hidden states, with four matrices to change."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.config import Geometry, skeleton
+from uptrain.convert.fit.calibration import BatchLayout
+from uptrain.families import BLOCKS, Family
+from uptrain.hardware import has_fast_bfloat16, inference_dtype
+
+
+class Projections(NamedTuple):
+    """The attention's matrices, each with any bias as a last column."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
+
+
+class Architecture:
+    """Builds blocks of one shape: the source's or the target's."""
+
+    def __init__(self, model: BlockwiseModel, family: Family, config: PreTrainedConfig, layout: BatchLayout) -> None:
+        self.model, self.family, self.layout = model, family, layout
+        modules = skeleton(config)
+        self.config, self.geometry = modules.config, Geometry.of(config)
+        self.rotary = modules.base_model.rotary_emb.to(model.device)
+        stored = model.checkpoint.dtype
+        self.attention_dtype = inference_dtype(stored, model.device)
+        # The MLP is most of the work, and tolerates bfloat16 even in models whose attention scores do not.
+        fast = stored.itemsize == 2 and has_fast_bfloat16(model.device)
+        self.mlp_dtype = torch.bfloat16 if fast else torch.float32
+
+    def block(self, layer: int, replacements: dict[str, Tensor] | None = None) -> "Block":
+        def dtype_of(name: str) -> torch.dtype:
+            return self.mlp_dtype if name.startswith(f"{self.family.mlp}.") else torch.float32
+
+        module = self.model.block(layer, self.config, replacements, dtype_of)
+        if self.mlp_dtype != torch.float32:
+            mlp = module.get_submodule(self.family.mlp)
+            mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].to(self.mlp_dtype))
+            mlp.register_forward_hook(lambda _, __, output: output.float())
+        return Block(self, module)
+
+    def tensors_of(self, matrices: Iterable[Tensor], dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+        """Copies of the matrices under their names within the block, by default rounded as they will be stored."""
+        checkpoint = self.model.checkpoint
+        tensors: dict[str, Tensor] = {}
+        for name, matrix in zip(self.family.projections, matrices, strict=True):
+            has_bias = f"{BLOCKS}.0.{name}.bias" in checkpoint.tensors
+            parts = {"weight": matrix[:, :-1], "bias": matrix[:, -1]} if has_bias else {"weight": matrix}
+            tensors |= {f"{name}.{kind}": part.to(dtype or checkpoint.dtype, copy=True) for kind, part in parts.items()}
+        return tensors
+
+
+@dataclass(frozen=True)
+class Block:
+    architecture: Architecture
+    module: nn.Module
+
+    @property
+    def linears(self) -> list[Any]:
+        """In the order of `Projections`."""
+        return [self.module.get_submodule(name) for name in self.architecture.family.projections]
+
+    def matrices(self) -> Projections:
+        return Projections(*(_with_bias_column(linear.weight, linear.bias).detach() for linear in self.linears))
+
+    def trainable(self, matrices: Iterable[Tensor]) -> "Block":
+        """Take on these matrices, and collect their gradients from now on."""
+        self.module.load_state_dict(self.architecture.tensors_of(matrices, torch.float32), strict=False)
+        for linear in self.linears:
+            linear.requires_grad_().zero_grad()
+        return self
+
+    def gradients(self) -> list[Tensor]:
+        return [_with_bias_column(linear.weight.grad, getattr(linear.bias, "grad", None)) for linear in self.linears]
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """One batch, [tokens, hidden]."""
+        outputs = []
+        with self.precision():
+            for rows in self.architecture.layout.split(hidden.to(self.architecture.model.device)):
+                positions = torch.arange(rows.shape[1], device=rows.device)[None]
+                rotations = self.architecture.rotary(rows, positions)
+                outputs.append(self.module(rows, attention_mask=None, position_embeddings=rotations).flatten(0, 1))
+        return torch.cat(outputs)
+
+    def precision(self) -> torch.autocast:
+        enabled = self.architecture.attention_dtype == torch.bfloat16
+        return torch.autocast(self.architecture.model.device.type, torch.bfloat16, enabled=enabled)
+
+    @torch.no_grad()
+    def advance(self, hidden: Tensor) -> None:
+        """Replace each batch with this block's output."""
+        for batch in hidden:
+            batch.copy_(self(batch))
+
+
+def _with_bias_column(weight: Tensor, bias: Tensor | None) -> Tensor:
+    return weight.clone() if bias is None else torch.cat([weight, bias[:, None]], dim=1)

@@ -1,0 +1,110 @@
+"""Gather the calibration text, and arrange it in batches."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.loading import load_tokenizer
+from uptrain.convert.fit.effort import Plan
+from uptrain.convert.fit.workspace import Workspace
+from uptrain.data.generated import generate_documents
+from uptrain.data.sources import documents
+from uptrain.data.tokens import Tokens, hold_out, opening_ids, take, tokenised
+from uptrain.hardware import inference_dtype
+from uptrain.progress import log
+from uptrain.settings import SELF
+
+_OPENING_LENGTH = 3
+_WINDOW_TOKENS_PER_OPENING = 32
+_WINDOW_TOKENS_PER_REPEATED_TOKEN = 10
+# Several times the text that is needed is read, so that the windows come from many documents.
+_TOKENS_READ_PER_TOKEN_USED = 8
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """A batch is one flat row of tokens: a long window, then many very short openings.
+
+    A model parks spare attention on the first token, and later layers rely on the huge activation that it
+    builds there. Any token can come first, and the openings show many more of them than the windows do.
+    """
+
+    window: int
+    openings: int
+
+    @classmethod
+    def of(cls, plan: Plan, model: BlockwiseModel) -> "BatchLayout":
+        # Blocks run without a mask, which is exact only while a sliding window covers the whole sequence.
+        reach = getattr(model.config, "sliding_window", None) or plan.window
+        window = min(plan.window, model.config.max_position_embeddings, reach)
+        return cls(window, max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.protect_sink)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """[tokens, ...] as the window and the openings, each [rows, length, ...]."""
+        window = flat[None, : self.window]
+        return [window, flat[self.window :].unflatten(0, (self.openings, -1))] if self.openings else [window]
+
+
+def calibration_batches(
+    model: BlockwiseModel, data: str, plan: Plan, layout: BatchLayout, seed: int, workspace: Workspace
+) -> Tensor:
+    """Token ids, [batches, tokens], with the held-out batches first."""
+    tokenizer = load_tokenizer(model.checkpoint)
+    held_out_tokens, tokens = plan.held_out * layout.window, plan.batches * layout.window
+    if data == SELF:
+        if not workspace.has("text"):
+            with model.whole(inference_dtype(model.checkpoint.dtype, model.device)) as whole:
+                total = held_out_tokens + tokens
+                written = list(generate_documents(whole, tokenizer, total, layout.window, "calibration", seed))
+            workspace.save("text", {"ids": torch.from_numpy(np.concatenate(written))})
+        held_out, text = np.split(workspace.tensors("text")["ids"]().numpy(), [held_out_tokens])
+    else:
+        held_out_documents, rest = hold_out(tokenised(documents(data), tokenizer), data)
+        held_out = np.concatenate(held_out_documents)
+        text = np.concatenate(list(take(rest, _TOKENS_READ_PER_TOKEN_USED * tokens)))
+    if len(text) < tokens:
+        log.warning(
+            "The calibration text has %d tokens, so it is repeated to fill %d. More is better.", len(text), tokens
+        )
+    random = np.random.default_rng(seed)
+    held_out_batches = _arranged(held_out, plan.held_out, layout, tokenizer, random, repeats=False)
+    return torch.cat([held_out_batches, _arranged(text, plan.batches, layout, tokenizer, random, plan.protect_copying)])
+
+
+def _arranged(
+    text: Tokens,
+    count: int,
+    layout: BatchLayout,
+    tokenizer: PreTrainedTokenizerBase,
+    random: np.random.Generator,
+    repeats: bool,
+) -> Tensor:
+    """Text that is too short is used again from other starting points."""
+    starts = random.permutation(max(count, len(text) // layout.window))[:count] * layout.window
+    windows = text.take((starts + starts // len(text))[:, None] + np.arange(layout.window), mode="wrap")
+    if repeats:
+        for window in windows:
+            _insert_repeat(window, text, len(tokenizer), random)
+
+    starts = random.integers(len(text), size=count * layout.openings)
+    openings = text.take(starts[:, None] + np.arange(_OPENING_LENGTH), mode="wrap")
+    openings[1::2, 0] = random.integers(len(tokenizer), size=len(openings[1::2]))
+    if special := tokenizer.all_special_ids:
+        openings[::8, 0] = random.choice(special, size=len(openings[::8]))
+    # Servers add a BOS token where the tokenizer has one, but raw completions often come without.
+    for bos in opening_ids(tokenizer):
+        windows[::2, 0] = openings[::4, 0] = bos
+    return torch.from_numpy(np.hstack([windows, openings.reshape(count, -1)])).long()
+
+
+def _insert_repeat(window: Tokens, text: Tokens, vocabulary: int, random: np.random.Generator) -> None:
+    """Put one unpredictable span in both halves. Only the heads that copy from the context can predict the second."""
+    half, span = len(window) // 2, len(window) // _WINDOW_TOKENS_PER_REPEATED_TOKEN
+    tokens = np.where(random.random(span) < 0.5, random.choice(text, span), random.integers(vocabulary, size=span))
+    for offset in (0, half):
+        start = offset + random.integers(half - span + 1)
+        window[start : start + span] = tokens

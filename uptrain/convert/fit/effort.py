@@ -1,0 +1,38 @@
+"""What each setting of --effort spends."""
+
+from dataclasses import dataclass
+
+from uptrain.settings import Effort
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in batches. A batch is one window of text, and one gradient step."""
+
+    window: int
+    held_out: int
+    analysis: int
+    """For the closed form."""
+    curvature: int
+    """For shaping the gradient steps."""
+    block_steps: int
+    model_steps: int
+    # The rest are always on in the product. scripts/ablate_fit.py turns them off in turn.
+    regroup: bool = True
+    protect_sink: bool = True
+    protect_copying: bool = True
+
+    @property
+    def batches(self) -> int:
+        return max(self.analysis, self.block_batches + self.model_steps)
+
+    @property
+    def block_batches(self) -> int:
+        return max(self.curvature, self.block_steps)
+
+
+PLANS: dict[Effort, Plan] = {
+    "quick": Plan(window=256, held_out=2, analysis=5, curvature=2, block_steps=8, model_steps=0),
+    "default": Plan(window=512, held_out=3, analysis=12, curvature=4, block_steps=32, model_steps=96),
+    "thorough": Plan(window=2048, held_out=2, analysis=16, curvature=4, block_steps=128, model_steps=512),
+}

@@ -1,0 +1,196 @@
+"""Order the fit's three passes, save each layer as it is finished, and keep only what helps on held-out text."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.config import parse_config
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.convert.fit.analysis import analyse
+from uptrain.convert.fit.block_pass import refine_block
+from uptrain.convert.fit.blocks import Architecture, Block
+from uptrain.convert.fit.calibration import BatchLayout, calibration_batches
+from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
+from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.convert.fit.grouping import best_groups, neighbours
+from uptrain.convert.fit.model_pass import ModelPass
+from uptrain.convert.fit.objective import Objective
+from uptrain.convert.fit.predictions import mean_divergence, perplexity
+from uptrain.convert.fit.workspace import Workspace
+from uptrain.errors import UserError
+from uptrain.families import BLOCKS, Family
+from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.folders import require_disk_space
+from uptrain.hardware import best_device
+from uptrain.progress import log, progress_bar
+from uptrain.settings import SELF, ConvertSettings
+
+
+def fit(
+    checkpoint: Checkpoint, family: Family, config: RawConfig, settings: ConvertSettings, work: Path
+) -> tuple[LazyTensors, dict[str, Any], str]:
+    """The fitted attention tensors, what was measured on the way, and the calibration text's fingerprint."""
+    model = BlockwiseModel(checkpoint, best_device())
+    plan = PLANS[settings.effort]
+    layout = BatchLayout.of(plan, model)
+    source = Architecture(model, family, checkpoint.config, layout)
+    target = Architecture(model, family, parse_config(config), layout)
+    require_disk_space(work, checkpoint.size + _working_bytes(target, plan))
+
+    identity = {"source": checkpoint.fingerprint, "config": config, "plan": asdict(plan), "seed": settings.seed}
+    data = settings.calibration or SELF
+    token_ids = calibration_batches(model, data, plan, layout, settings.seed, Workspace(work, identity))
+    fingerprint = hashlib.sha256(token_ids.numpy().tobytes()).hexdigest()
+    workspace = Workspace(work, identity | {"text": fingerprint})
+    tensors, results = _Fit(source, target, plan, settings.seed, token_ids, workspace).run()
+    return tensors, results, fingerprint
+
+
+def _working_bytes(target: Architecture, plan: Plan) -> int:
+    """An upper estimate: hidden states, and each layer's saved attention, sensitivity and optimiser state."""
+    width, geometry = target.config.hidden_size, target.geometry
+    states = 2 * target.layout.window * width * max(2 * plan.batches, geometry.layers * plan.analysis)
+    attention = 2 * width * geometry.head_dim * (geometry.heads + geometry.kv_heads)
+    return 4 * (states + geometry.layers * (width**2 + attention * (5 if plan.model_steps else 2)))
+
+
+@dataclass(frozen=True)
+class _Fit:
+    source: Architecture
+    target: Architecture
+    plan: Plan
+    seed: int
+    token_ids: Tensor
+    """[batches, tokens], with the held-out batches first."""
+    workspace: Workspace
+
+    def run(self) -> tuple[LazyTensors, dict[str, Any]]:
+        model, held_out, window = self.source.model, self.plan.held_out, self.source.layout.window
+        if not self.workspace.has("closed-form-0"):
+            self._solve_closed_forms()
+        original, converted = self._refine_blocks()
+        kept, final = "blocks", converted[:held_out]
+        divergences = {kept: mean_divergence(model, final, original[:held_out])}
+        if self.plan.model_steps:
+            refined = self._refine_model(original, divergences[kept])
+            divergences["model"] = mean_divergence(model, refined, original[:held_out])
+            log.info("Held-out KL: %.3f block by block, %.3f after refining the whole model.", *divergences.values())
+            if divergences["model"] < divergences[kept]:
+                kept, final = "model", refined
+        before, after = (
+            perplexity(model, hidden[:held_out, :window], self.token_ids[:held_out, :window])
+            for hidden in (original, final)
+        )
+        results = {
+            "held_out_perplexity": {"before": before, "after": after},
+            "held_out_kl": divergences,
+            "kept": kept,
+            "layers": [self.workspace.record(f"blocks-{layer}") for layer in self._layers],
+        }
+        tensors = {
+            f"{BLOCKS}.{layer}.{name}": read
+            for layer in self._layers
+            for name, read in self.workspace.tensors(f"{kept}-{layer}").items()
+        }
+        return tensors, results
+
+    def _solve_closed_forms(self) -> None:
+        before, after = self.source.geometry, self.target.geometry
+        widen = after.head_dim // before.head_dim
+        layout = HeadLayout(before.head_dim, self.source.rotary.inv_freq, self.source.family.interleaved_rope)
+        sample = self.token_ids[self.plan.held_out :][: self.plan.analysis]
+        hidden = self.workspace.scratch((before.layers + 1, *sample.shape, self.source.config.hidden_size))
+        self.source.model.embed(sample, hidden[0])
+        with progress_bar("Sharing heads", before.layers, "layers") as bar:
+            for found in analyse(self.source, hidden, self.plan.protect_copying, self._generator(0)):
+                context = self.source.config.max_position_embeddings
+                closed_form = ClosedForm(found.block.matrices(), layout, found.keys, found.values, context)
+                groups = neighbours(before.kv_heads, after.kv_heads)
+                if self.plan.regroup:
+                    groups = best_groups(closed_form.subspaces, after.kv_heads, widen, np.random.default_rng(self.seed))
+                tensors = self.target.tensors_of(closed_form.share(groups, widen))
+                self.workspace.save(f"sensitivity-{found.layer}", {"matrix": found.sensitivity})
+                self.workspace.save(f"closed-form-{found.layer}", tensors, groups)
+                bar.update()
+
+    def _refine_blocks(self) -> tuple[Tensor, Tensor]:
+        """Returns the original and the converted model's last hidden states."""
+        original = self._embedded(len(self.token_ids))
+        converted = self._embedded(self.plan.held_out + self.plan.block_batches)
+        with progress_bar("Refining blocks", len(self._layers), "layers") as bar:
+            for layer in self._layers:
+                block = self.source.block(layer)
+                block.advance(original)
+                if self.workspace.has(f"blocks-{layer}"):
+                    log.info("Layer %d was fitted by an earlier run.", layer)
+                else:
+                    self._refine_block(layer, block, converted, original)
+                del block
+                self._saved("blocks", layer).advance(converted)
+                bar.update()
+        return original, converted
+
+    def _refine_block(self, layer: int, original: Block, inputs: Tensor, targets: Tensor) -> None:
+        held_out, device = self.plan.held_out, self.source.model.device
+        sensitivity = self.workspace.tensors(f"sensitivity-{layer}")["matrix"]().to(device)
+        objective = Objective(sensitivity, self.source.mlp_dtype)
+        error_of: Callable[[Block], float] = partial(
+            objective.error_of, inputs=inputs[:held_out], targets=targets[:held_out]
+        )
+        block = self._saved("closed-form", layer)
+        kept, tensors = "closed form", self.target.tensors_of(block.matrices())
+        errors = {kept: error_of(block)}
+        if not np.isfinite(errors[kept]):
+            raise UserError(f"Layer {layer} overflows once its heads are shared. Convert a float32 copy of the model.")
+        if self.plan.block_steps:
+            batches = inputs[held_out:], targets[held_out:]
+            matrices = refine_block(block, original, objective, *batches, self.plan, self._generator(1, layer))
+            refined = self.target.tensors_of(matrices)
+            block.module.load_state_dict(refined, strict=False)
+            errors["refined"] = error_of(block)
+            if errors["refined"] < errors[kept]:
+                kept, tensors = "refined", refined
+        groups = self.workspace.record(f"closed-form-{layer}")
+        record = {"error": errors[kept], "kept": kept, "errors": errors, "groups": groups}
+        self.workspace.save(f"blocks-{layer}", tensors, record)
+        log.info("Layer %d: held-out error %s", layer, ", ".join(f"{e:.3f} {step}" for step, e in errors.items()))
+
+    def _refine_model(self, targets: Tensor, start_divergence: float) -> Tensor:
+        """Returns the held-out batches' last hidden states."""
+        held_out = self.plan.held_out
+        if not self.workspace.has(f"model-{self._layers[-1]}"):
+            fresh = held_out + self.plan.block_batches  # Text that the blocks were fitted to has little left to teach.
+            model_pass = ModelPass(self.target, partial(self._saved, "blocks"), self.workspace)
+            model_pass.refine(self.token_ids[fresh:], targets[fresh:], start_divergence, self.plan, self._generator(2))
+            for layer in self._layers:
+                self.workspace.save(f"model-{layer}", self.target.tensors_of(model_pass.matrices(layer)))
+        hidden = self._embedded(held_out)
+        for layer in self._layers:
+            self._saved("model", layer).advance(hidden)
+        return hidden
+
+    @property
+    def _layers(self) -> range:
+        return range(self.source.geometry.layers)
+
+    def _saved(self, stage: str, layer: int) -> Block:
+        tensors = self.workspace.tensors(f"{stage}-{layer}")
+        return self.target.block(layer, {name: read().clone() for name, read in tensors.items()})
+
+    def _embedded(self, batches: int) -> Tensor:
+        token_ids = self.token_ids[:batches]
+        return self.source.model.embed(
+            token_ids, self.workspace.scratch((*token_ids.shape, self.source.config.hidden_size))
+        )
+
+    def _generator(self, *purpose: int) -> torch.Generator:
+        """Each part has its own stream, so that a resumed run draws the same numbers."""
+        return torch.Generator().manual_seed(int(np.random.default_rng([self.seed, *purpose]).integers(2**32)))

@@ -1,0 +1,81 @@
+"""Refine every block's attention together, so that the predictions match the original model's.
+
+A block's own error can't show what the layers above make of it. Copying from the context, which takes heads in
+two layers, recovers mostly here.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from uptrain.convert.fit.blocks import Architecture, Block
+from uptrain.convert.fit.curvature import projection_curvatures
+from uptrain.convert.fit.descent import Descent, schedule
+from uptrain.convert.fit.effort import Plan
+from uptrain.convert.fit.predictions import divergence_gradient, fisher_gradients
+from uptrain.convert.fit.workspace import Workspace
+from uptrain.progress import progress_bar
+
+# All the matrices' steps together, as a share of the square root of the KL divergence that is left.
+_STEP_SIZE = 0.035
+
+
+class ModelPass:
+    """A model that fits easily in memory stays there. Any other is read block by block, with its state on disk."""
+
+    def __init__(self, target: Architecture, block_of: Callable[[int], Block], workspace: Workspace) -> None:
+        self.model, self.layers, self.workspace = target.model, range(target.geometry.layers), workspace
+        self.resident = self.model.fits(torch.float32)
+        self.block_of = cache(block_of) if self.resident else block_of
+        self.descents: dict[int, list[Descent]] = {}
+
+    def refine(
+        self, token_ids: Tensor, targets: Tensor, start_divergence: float, plan: Plan, generator: torch.Generator
+    ) -> None:
+        """`targets` are the original model's last hidden states."""
+        size = _STEP_SIZE * (min(1.0, max(0.0, start_divergence)) / (4 * len(self.layers))) ** 0.5
+        with progress_bar("Refining the whole model", plan.model_steps, "steps") as bar:
+            self._measure(token_ids[: plan.curvature], generator)
+            for batch, share in enumerate(schedule(plan.model_steps)):
+                self._step(token_ids[batch], targets[batch], share * size)
+                bar.update()
+
+    def matrices(self, layer: int) -> list[Tensor]:
+        return [descent.matrix for descent in self.descents[layer]]
+
+    def _measure(self, token_ids: Tensor, generator: torch.Generator) -> None:
+        hidden = self.workspace.scratch((len(self.layers) + 1, *token_ids.shape, self.model.config.hidden_size))
+        self.model.embed(token_ids, hidden[0])
+        gradients = fisher_gradients(self.model, self.block_of, hidden, generator)
+        for layer in reversed(self.layers):
+            block = self.block_of(layer)
+            curvatures = projection_curvatures(block, hidden[layer], lambda batch, _: gradients[batch], gradients)
+            self.descents[layer] = [
+                Descent(matrix, curvature, generator, self._keep)
+                for matrix, curvature in zip(block.matrices(), curvatures, strict=True)
+            ]
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        return tensor if self.resident else self.workspace.scratch(tensor.shape).copy_(tensor)
+
+    def _step(self, token_ids: Tensor, targets: Tensor, size: float) -> None:
+        def run(layer: int) -> tuple[Block, Tensor]:
+            block = self.block_of(layer).trainable(self.matrices(layer))
+            return block, block(inputs[layer])
+
+        inputs = [self.model.embed(token_ids[None])[0]]
+        traces = {}
+        for layer in self.layers:
+            with torch.set_grad_enabled(self.resident):
+                trace = run(layer)
+            inputs.append(trace[1].detach().requires_grad_())
+            if self.resident:
+                traces[layer] = trace
+        inputs[-1].grad = divergence_gradient(self.model, inputs[-1], targets)
+        for layer in reversed(self.layers):
+            block, outputs = traces.pop(layer) if self.resident else run(layer)
+            outputs.backward(inputs.pop().grad)
+            for descent, gradient in zip(self.descents[layer], block.gradients(), strict=True):
+                descent.step(gradient, size)

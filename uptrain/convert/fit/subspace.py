@@ -1,0 +1,50 @@
+"""Weighted principal components across heads: the one piece of algebra behind keys and values."""
+
+import torch
+from torch import Tensor
+
+
+class Subspace:
+    """Rows of every KV head that may be mixed freely with the same rows of other heads.
+
+    Values, and key rows without RoPE, are one real channel. Each RoPE frequency is a complex channel of one
+    row, since only multiplying by a complex number commutes with the rotation.
+    """
+
+    def __init__(self, rows: Tensor, moment: Tensor, importance: Tensor) -> None:
+        """
+        rows: [channels, heads, size, columns].
+        moment: [channels, heads * size, heads * size], the second moment of the rows' outputs.
+        importance: [channels, heads, size, size], the cost of an error in them.
+        """
+        self.rows = rows
+        self.channels, self.heads, self.size, _ = rows.shape
+        values, vectors = torch.linalg.eigh(importance)
+        # The floor keeps every row representable, so that nothing is lost where there is room for it.
+        floor = 1e-3 * values.median() + 1e-9 * values.mean() + 1e-30
+        scales = (values.clamp(min=0) + floor).sqrt()
+        self._weigh = (vectors * scales[..., None, :]).mH
+        self._unweigh = vectors / scales[..., None, :]
+        moment = moment.reshape(self.channels, self.heads, self.size, self.heads, self.size)
+        weighted = torch.einsum("chij,chjgk->chigk", self._weigh, moment)
+        self._gram = torch.einsum("chigk,cglk->chigl", weighted, self._weigh.conj())
+
+    def loss(self, group: list[int], widen: int) -> float:
+        """The error left when these heads share one that is `widen` times as wide."""
+        return torch.linalg.eigvalsh(self._gram_of(group))[:, : -self.size * widen].sum().item()
+
+    def share(self, group: list[int], widen: int) -> tuple[Tensor, Tensor]:
+        """The shared rows, [channels, kept, columns], and how heads read them, [channels, heads, size, kept]."""
+        kept = self.size * widen
+        components = torch.linalg.eigh(self._gram_of(group))[1].flip(-1)[..., :kept]
+        rows = self.rows[:, group]
+        shared = components.mH @ (self._weigh[:, group] @ rows).flatten(1, 2)
+        readings = self._unweigh[:, group] @ components.unflatten(1, (len(group), self.size))
+        # Rows as large as the source's keep weights and cached values in the range that 16 and 8 bits handled.
+        usual = rows.abs().square().sum(-1).mean((1, 2)).sqrt()[:, None]
+        norms = torch.linalg.vector_norm(shared, dim=-1)
+        scales = torch.maximum(norms, 1e-6 * norms.amax(-1, keepdim=True)).clamp(min=1e-30) / usual.clamp(min=1e-30)
+        return shared / scales[..., None], readings * scales[:, None, None, :]
+
+    def _gram_of(self, group: list[int]) -> Tensor:
+        return self._gram[:, group][:, :, :, group].flatten(1, 2).flatten(2, 3)

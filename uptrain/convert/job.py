@@ -1,0 +1,111 @@
+"""`uptrain convert`."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from uptrain.checkpoint.config import Geometry, parse_config, skeleton
+from uptrain.checkpoint.location import locate
+from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
+from uptrain.checkpoint.reader import hosted, hosted_config, open_checkpoint, read_config
+from uptrain.checkpoint.writer import write_checkpoint
+from uptrain.convert.fit.job import fit
+from uptrain.convert.pooling import pooled_tensors
+from uptrain.convert.target import target_config, unusable_tensor_parallel_sizes
+from uptrain.data.sources import data_identity, documents
+from uptrain.families import family_of
+from uptrain.families.host import RawConfig
+from uptrain.folders import require_disk_space, require_free, staged, working_on
+from uptrain.progress import log
+from uptrain.settings import SELF, ConvertSettings
+
+_USABLE_PERPLEXITY_RATIO = 10
+
+
+@dataclass(frozen=True)
+class Conversion:
+    out: Path
+    kv_bytes_per_token: tuple[int, int]
+    """Before and after, in the dtype of the weights."""
+    parameters: tuple[int, int]
+    held_out_perplexity: tuple[float, float] | None = None
+
+    def summary(self) -> str:
+        kv_before, kv_after = self.kv_bytes_per_token
+        before, after = self.parameters
+        lines = [
+            f"Wrote {self.out}",
+            f"Parameters: {before:,} -> {after:,} ({after / before - 1:+.1%})",
+            f"KV bytes per token: {kv_before:,} -> {kv_after:,} ({kv_before / kv_after:.3g}x smaller)",
+        ]
+        if self.held_out_perplexity:
+            lines.append("Held-out perplexity: {:,.2f} -> {:,.2f}".format(*self.held_out_perplexity))
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        unusable = "This model is unusable until it is uptrained"
+        if self.kv_bytes_per_token[0] == self.kv_bytes_per_token[1]:
+            return f"{self.summary()}\nNo heads were merged. For a smaller cache, choose fewer --groups."
+        if self.held_out_perplexity is None:
+            advice = f"{unusable} (`--method fit` gives a far better start)."
+        elif self.held_out_perplexity[1] <= _USABLE_PERPLEXITY_RATIO * self.held_out_perplexity[0]:
+            advice = "Uptrain it to win back more of the original's quality."
+        else:
+            advice = f"{unusable}: the fit lost most of its quality."
+        model, trained = shlex.quote(str(self.out)), shlex.quote(f"{self.out}-uptrained")
+        command = f"uptrain train --model {model} --data self --tokens 10M --out {trained}"
+        return f"{self.summary()}\n{advice} Next:\n  {command}"
+
+
+def check_inputs(settings: ConvertSettings) -> RawConfig:
+    """Fail now, before any download of weights, for what would fail later. Returns the converted model's config."""
+    source_config, _ = hosted_config(read_config(locate(settings.model)))
+    if settings.calibration and settings.calibration != SELF:
+        documents(settings.calibration)
+    return target_config(source_config, settings.groups, settings.widen)
+
+
+def convert(settings: ConvertSettings) -> Conversion:
+    """Write a checkpoint with the KV cache of `settings.groups` heads."""
+    location = locate(settings.model)
+    out = settings.out or Path(f"{Path(location.name).name}-gqa{settings.groups}")
+    require_free(out)
+    config = check_inputs(settings)
+    source = hosted(open_checkpoint(location))
+    family = family_of(source.config.model_type)
+    before, after = Geometry.of(source.config), Geometry.of(parse_config(config))
+    if sizes := unusable_tensor_parallel_sizes(after):
+        log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
+    if family.caveat:
+        log.warning("Note on the output: %s", family.caveat)
+    earlier = read_manifest(location.folder)
+    parameters = _parameter_count(source.raw_config), _parameter_count(config)
+    width = source.dtype.itemsize
+    kv_bytes = before.kv_values_per_token * width, after.kv_values_per_token * width
+    stage = Stage(
+        command="convert",
+        settings=settings.model_dump(mode="json", exclude={"model", "out"}),
+        data=settings.calibration and data_identity(settings.calibration),
+    )
+
+    with working_on(out) as work:
+        require_disk_space(work, parameters[1] * width)
+        if settings.method == "fit":
+            replacements, stage.results, stage.data_fingerprint = fit(source, family, config, settings, work)
+        else:
+            replacements = pooled_tensors(source, family, settings)
+        manifest = Manifest(
+            source=Source(model=location.name, revision=location.revision),
+            stages=[*(earlier.stages if earlier else []), stage],
+        )
+        tensors = ((name, read()) for name, read in (source.tensors | replacements).items())
+        with staged(out, work) as folder:
+            write_checkpoint(folder, config, tensors, location, manifest)
+    perplexity = stage.results.get("held_out_perplexity")
+    return Conversion(out, kv_bytes, parameters, perplexity and (perplexity["before"], perplexity["after"]))
+
+
+def _parameter_count(config: RawConfig) -> int:
+    model = skeleton(parse_config(config))
+    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return sum(tensor.numel() for name, tensor in model.state_dict().items() if name not in tied)

@@ -1,0 +1,69 @@
+"""The converted model's config: the source's, with only what has to change."""
+
+import torch
+
+from uptrain.checkpoint.config import Geometry, parse_config, skeleton
+from uptrain.errors import UserError
+from uptrain.families.host import RawConfig
+
+_WIDEST_FLASH_HEAD = 256
+_TENSOR_PARALLEL_SIZES = (2, 4, 8)
+
+
+def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
+    geometry = Geometry.of(parse_config(source))
+    if geometry.kv_heads % groups:
+        valid = ", ".join(str(n) for n in range(1, geometry.kv_heads + 1) if geometry.kv_heads % n == 0)
+        raise UserError(
+            f"--groups {groups} does not divide the model's {geometry.kv_heads} KV heads. Choose from {valid}."
+        )
+    target = source | {"num_key_value_heads": groups // widen}
+    if widen == 1:
+        return target
+    if geometry.head_dim * widen > _WIDEST_FLASH_HEAD:
+        raise UserError(
+            f"--widen {widen} gives heads of width {geometry.head_dim * widen}, and FlashAttention stops at "
+            f"{_WIDEST_FLASH_HEAD}. Choose a smaller one."
+        )
+    return target | {"head_dim": geometry.head_dim * widen} | _repeated_frequencies(source, widen)
+
+
+def unusable_tensor_parallel_sizes(geometry: Geometry) -> list[int]:
+    """Sizes that suit the query heads but not this number of KV heads."""
+    return [
+        size
+        for size in _TENSOR_PARALLEL_SIZES
+        if geometry.heads % size == 0 and geometry.kv_heads % size and size % geometry.kv_heads
+    ]
+
+
+def _repeated_frequencies(source: RawConfig, widen: int) -> RawConfig:
+    """Config keys that make a wider head rotate at each of the source's frequencies `widen` times over.
+
+    `longrope` is the one stock RoPE type that sets each frequency separately.
+    """
+    config = parse_config(source)
+    rope = config.rope_parameters
+    if rope["rope_type"] == "dynamic":
+        raise UserError("--widen can't express dynamic RoPE scaling, whose frequencies change with the length.")
+    rotary = skeleton(config).base_model.rotary_emb
+    count = len(rotary.inv_freq)
+    stock = rope["rope_theta"] ** -(torch.arange(count * widen, dtype=torch.float64) / (count * widen))
+    short = long = rotary.inv_freq.double()
+    switch_at = config.max_position_embeddings
+    if rope["rope_type"] == "longrope":
+        long = short * torch.tensor(rope["short_factor"]) / torch.tensor(rope["long_factor"])
+        switch_at = rope["original_max_position_embeddings"]
+    scaling = {
+        "rope_type": "longrope",
+        "short_factor": (stock / short.repeat_interleave(widen)).tolist(),
+        "long_factor": (stock / long.repeat_interleave(widen)).tolist(),
+        "factor": config.max_position_embeddings / switch_at,
+        "attention_factor": float(rotary.attention_scaling),
+        "original_max_position_embeddings": switch_at,
+    }
+    # transformers lets a top-level value of this key override the one above.
+    changes = {key: switch_at for key in ["original_max_position_embeddings"] if key in source}
+    spelling = "rope_parameters" if source.get("rope_parameters") else "rope_scaling"
+    kept = {k: v for k, v in (source.get(spelling) or {}).items() if k in ("rope_theta", "partial_rotary_factor")}
+    return changes | {spelling: kept | scaling}
