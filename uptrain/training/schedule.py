@@ -1,0 +1,63 @@
+"""Turn a token budget into steps, batches and learning rates."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from uptrain.errors import UserError
+from uptrain.settings import TrainSettings
+
+_WARM_UP_SHARE = 0.1
+_LEARNING_RATE_PER_WEIGHT_SIZE = 1.5e-3
+_LARGEST_DEFAULT_BATCH = 2**22
+
+
+@dataclass(frozen=True)
+class Schedule:
+    seq_len: int
+    sequences_per_step: int
+    steps: int
+
+    @classmethod
+    def of(cls, settings: TrainSettings, context: int) -> "Schedule":
+        """Defaults depend on the budget alone, so that a run can resume on any number of processes."""
+        # Small budgets need many small steps; large ones need batches that fill many GPUs.
+        usual_batch = min(_LARGEST_DEFAULT_BATCH, max(512, 2 ** int(math.log2(4 * math.sqrt(settings.budget)))))
+        batch = settings.batch_tokens or usual_batch
+        seq_len = settings.seq_len or min(context, batch, 2048, max(256, batch // 8))
+        if seq_len > context:
+            raise UserError(f"--seq-len {seq_len} is more than the model's context of {context} tokens.")
+        if settings.seq_len and settings.batch_tokens and settings.batch_tokens % seq_len:
+            raise UserError(f"--batch-tokens {batch} must be a multiple of --seq-len {seq_len}.")
+        sequences = max(1, batch // seq_len)
+        if settings.budget < sequences * seq_len:
+            raise UserError(
+                f"The budget of {settings.budget:,} tokens is less than one step of {sequences * seq_len:,}. "
+                "Raise it, or lower --batch-tokens and --seq-len."
+            )
+        return cls(seq_len, sequences, settings.budget // (sequences * seq_len))
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.seq_len * self.sequences_per_step
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch_tokens
+
+    def sequences(self, step: int) -> range:
+        return range(step * self.sequences_per_step, (step + 1) * self.sequences_per_step)
+
+    def share_of_peak(self, step: int) -> float:
+        """A linear warm-up, then a linear decay. Accelerate's own scheduler would step once per process."""
+        warm_up = max(1, round(_WARM_UP_SHARE * self.steps))
+        return min((step + 1) / warm_up, (self.steps - step) / (self.steps - warm_up + 1))
+
+
+@torch.no_grad()
+def usual_learning_rate(model: torch.nn.Module) -> float:
+    """Adam moves every weight by about the learning rate, and one family's weights are ten times another's."""
+    sizes = torch.stack([weight.square().mean().sqrt() for weight in model.parameters() if weight.dim() == 2])
+    # Rounded, so that every machine and thread count finds the same rate.
+    return float(f"{_LEARNING_RATE_PER_WEIGHT_SIZE * sizes.median().item():.1e}")
