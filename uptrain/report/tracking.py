@@ -1,0 +1,54 @@
+"""W&B runs: online only when the user names a project, and never waiting at a login prompt."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# Read when wandb is imported. Without it, even an offline run reports its errors to a third party.
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+import wandb
+
+from uptrain.errors import UserError, one_line
+from uptrain.report.results import Results
+from uptrain.settings import Tracked
+
+
+def _goes_online(project: str | None) -> bool:
+    return project is not None and os.environ.get("WANDB_MODE") not in ("offline", "dryrun", "disabled")
+
+
+def require_login(project: str | None) -> None:
+    if _goes_online(project) and not wandb.login(prompt=False, verify=False):
+        raise UserError("--wandb-project needs a W&B login. Run `wandb login`, or leave it out to log offline.")
+
+
+@contextmanager
+def tracked_run(job: str, folder: Path, settings: Tracked) -> Iterator[wandb.Run]:
+    (folder / "wandb").mkdir(exist_ok=True)
+    try:
+        run = wandb.init(
+            project=settings.wandb_project or "uptrain",
+            mode="online" if _goes_online(settings.wandb_project) else "offline",
+            dir=folder,
+            job_type=job,
+            config=settings.model_dump(mode="json"),
+            reinit="create_new",
+            # The user asked to log results, not their code, console output or git remote.
+            settings=wandb.Settings(silent=True, console="off", save_code=False, disable_git=True, x_disable_meta=True),
+        )
+    except wandb.Error as error:
+        raise UserError(f"W&B could not start a run: {one_line(error)}") from None
+    with run:
+        yield run
+
+
+def log_results(run: wandb.Run, results: Results) -> None:
+    figures = ["kv_bytes_per_token", *results.models[0].scores]
+    rows = [[m.label, m.kv_bytes_per_token, *(score.value for score in m.scores.values())] for m in results.models]
+    table = wandb.Table(columns=["model", *figures], data=rows)
+    run.log({"comparison": table} | {name: wandb.plot.bar(table, "model", name, title=name) for name in figures})
+    run.summary.update(
+        {f"{label}/{name}": value for label, *row in rows for name, value in zip(figures, row, strict=True)}
+    )
