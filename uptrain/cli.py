@@ -1,0 +1,120 @@
+"""The `uptrain` command. Heavy imports wait until the settings are known to be valid."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from uptrain.errors import UserError, one_line
+from uptrain.recipe import DEFAULT_RECIPE, STAGES, load_recipe
+from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
+
+_SUMMARIES = {
+    "convert": "Merge a checkpoint's KV heads into groups.",
+    "train": "Uptrain a converted checkpoint.",
+    "eval": "Compare models on benchmarks, perplexity and KV size.",
+    "run": "Convert, uptrain and compare, as a recipe says. A rerun continues where it stopped.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    flags = vars(_parser().parse_args(arguments))
+    try:
+        result = _execute(flags.pop("command"), flags)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. The same command continues from what was saved.", file=sys.stderr)
+        return 130
+    if result is not None:
+        print(result)
+    return 0
+
+
+def _execute(command: str, flags: dict[str, Any]) -> object:
+    recipe = load_recipe(flags.pop("named", flags.pop("recipe", None)))
+    _set_up_libraries()
+    if command == "run":
+        from uptrain.pipeline import run
+
+        return run(recipe, **flags)
+    settings = recipe.settings(STAGES[command], flags)
+    if isinstance(settings, ConvertSettings):
+        from uptrain.convert import convert
+
+        return convert(settings)
+    if isinstance(settings, TrainSettings):
+        from uptrain.training import train
+
+        return train(settings)
+    assert isinstance(settings, EvalSettings)
+    from uptrain.evaluation import evaluate
+
+    return evaluate(settings)
+
+
+def _set_up_libraries() -> None:
+    from uptrain.progress import show_logs
+
+    # Huge pages for large tensors. Without them, page faults take a tenth of the time on a CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # In a multi-process launch, one process speaks for all.
+    if os.environ.get("RANK", "0") == "0":
+        show_logs()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="uptrain", description="Shrink a model's KV cache with grouped-query attention, and win its quality back."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {
+        name: subparsers.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        for name, summary in _SUMMARIES.items()
+    }
+    run = commands["run"]
+    run.add_argument("named", nargs="?", metavar="RECIPE", help="A YAML file, or a shipped recipe such as demo.")
+    run.add_argument("--model", help=ConvertSettings.model_fields["model"].description)
+    run.add_argument("--out", help="Folder for all three stages (default: runs/RECIPE).")
+    shared = {"model", "models", "out"}
+    for stage, schema in STAGES.items():
+        group = run.add_argument_group(stage)
+        for key, field in schema.model_fields.items():
+            if key == "models" or (stage, key) == ("convert", "model"):
+                commands[stage].add_argument(
+                    key, nargs="*" if key == "models" else "?", metavar="MODEL", help=field.description
+                )
+            else:
+                _add_flag(commands[stage], key, field)
+            if key not in shared:
+                _add_flag(group, key, field)
+                shared.add(key)
+    for command in commands.values():
+        command.add_argument(
+            "--recipe", help=f"Read settings from a recipe (default: {DEFAULT_RECIPE}, if there is one)."
+        )
+    return parser
+
+
+def _add_flag(parser: argparse._ActionsContainer, key: str, field: FieldInfo) -> None:
+    """Values stay text here, so that the schema reads flags and recipes alike."""
+    flag, description = f"--{key.replace('_', '-')}", field.description or ""
+    if field.annotation is bool:
+        parser.add_argument(flag, action="store_true", help=description)
+        return
+    if isinstance(field.default, str | int | float):
+        description += f" (default: {field.default})"
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
+    parser.add_argument(flag, metavar="|".join(choices) if choices else None, help=description)
