@@ -1,0 +1,50 @@
+"""Turn off each part of the fit in turn, into eval/fit-ablation.json. Scores are on WikiText-2's validation set."""
+
+import argparse
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from measuring import record, usage_of
+from quality import quality
+
+from uptrain.convert import convert
+from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.settings import ConvertSettings
+
+FULL = Plan(window=256, held_out=2, analysis=8, curvature=4, block_steps=24, model_steps=24)
+CLOSED_FORM = replace(FULL, block_steps=0, model_steps=0)
+VARIANTS = {
+    "all three passes": FULL,
+    "no model pass": replace(FULL, model_steps=0),
+    "no block pass": replace(FULL, block_steps=0),
+    "closed form": CLOSED_FORM,
+    "closed form, neighbours grouped": replace(CLOSED_FORM, regroup=False),
+    "closed form, copying unprotected": replace(CLOSED_FORM, protect_copying=False),
+    "closed form, sink unprotected": replace(CLOSED_FORM, protect_sink=False),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path, help="Holds corpus/ and wikitext2/.")
+    parser.add_argument("--model", default="EleutherAI/pythia-160m")
+    parser.add_argument("--groups", type=int, default=4)
+    arguments = parser.parse_args()
+    data, prefix = arguments.data_dir, f"{arguments.model} --groups {arguments.groups}"
+    record("fit-ablation", f"{prefix}: original", quality(arguments.model, data, "valid"))
+    for name, plan in VARIANTS.items():
+        PLANS["default"] = plan
+        with tempfile.TemporaryDirectory() as out:
+            with usage_of(os.getpid()) as usage:
+                convert(
+                    ConvertSettings(
+                        model=arguments.model, groups=arguments.groups, calibration=data / "corpus", out=out
+                    )
+                )
+            record("fit-ablation", f"{prefix}: {name}", quality(out, data, "valid") | {"seconds": usage.seconds})
+
+
+if __name__ == "__main__":
+    main()

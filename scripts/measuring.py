@@ -1,0 +1,55 @@
+"""What the measurement scripts share. Linux only, because they read /proc."""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+EVAL = Path(__file__).parents[1] / "eval"
+
+
+@dataclass
+class Usage:
+    seconds: float = 0.0
+    anonymous_gb: float = 0.0
+    """The peak. Pages of mapped files don't count, since the system takes them back when it needs to."""
+
+
+@contextmanager
+def usage_of(process: int) -> Iterator[Usage]:
+    usage, finished, began = Usage(), threading.Event(), time.perf_counter()
+
+    def watch() -> None:
+        while not finished.wait(0.02):
+            try:
+                kilobytes = re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+            except OSError:
+                return
+            usage.anonymous_gb = max([usage.anonymous_gb, *(round(int(n) * 1024 / 1e9, 2) for n in kilobytes)])
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield usage
+    finally:
+        usage.seconds = round(time.perf_counter() - began, 2)
+        finished.set()
+        watcher.join()
+
+
+def record(name: str, key: str, figures: dict[str, Any]) -> None:
+    """Replace one entry of eval/NAME.json."""
+    cpu = Path("/proc/cpuinfo").read_text()
+    (model, *_) = re.findall(r"model name\s*: (.*)", cpu) or ["CPU"]
+    hardware = f"{os.cpu_count()} cores of {model}, {'with' if 'bf16' in cpu else 'no'} bfloat16 instructions"
+    file = EVAL / f"{name}.json"
+    entries = json.loads(file.read_text()) if file.exists() else {}
+    entries[key] = figures | {"hardware": hardware}
+    file.write_text(json.dumps(dict(sorted(entries.items())), indent=1) + "\n")
+    print(key, json.dumps(figures), flush=True)

@@ -1,0 +1,171 @@
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests import tiny
+from uptrain.convert import convert
+from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.errors import UserError
+from uptrain.evaluation import evaluate
+from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
+from uptrain.training import train
+
+SMALL = Plan(window=48, held_out=2, analysis=4, curvature=2, block_steps=12, model_steps=12)
+CLOSED_FORM = replace(SMALL, block_steps=0, model_steps=0)
+SCALED_ROPE = {
+    "linear": {"factor": 2.0},
+    "yarn": {"factor": 2.0, "original_max_position_embeddings": 32},
+    "llama3": {"factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
+}
+
+
+@pytest.fixture
+def fit(corpus, tmp_path, monkeypatch):
+    def run(source, groups, plan=SMALL, out="out", **options):
+        monkeypatch.setitem(PLANS, "default", plan)
+        options = {"calibration": corpus} | options
+        return convert(ConvertSettings(model=source, groups=groups, out=tmp_path / out, **options)).out
+
+    return run
+
+
+def results_of(folder):
+    return json.loads((folder / "uptrain.json").read_text())["stages"][-1]["results"]
+
+
+def divergence(folder, source):
+    predicted, wanted = (tiny.logits(model).log_softmax(-1) for model in (folder, source))
+    return (wanted.exp() * (wanted - predicted)).sum(-1).mean().item()
+
+
+def assert_lossless(folder, source):
+    torch.testing.assert_close(tiny.logits(folder), tiny.logits(source), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("widen", [1, 2, 4])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_as_many_groups_as_heads_is_lossless(family, widen, fit, tmp_path):
+    source = tiny.save(tiny.model(family), tmp_path / "source")
+    out = fit(source, tiny.HEADS, replace(SMALL, block_steps=2, model_steps=2), widen=widen)
+    assert_lossless(out, source)
+    assert tiny.config_of(out)["num_key_value_heads"] == tiny.HEADS // widen
+
+
+@pytest.mark.parametrize("rope", SCALED_ROPE)
+def test_widening_a_grouped_source_with_scaled_rope_is_lossless(rope, fit, tmp_path):
+    parameters = {"rope_type": rope, "rope_theta": 500.0} | SCALED_ROPE[rope]
+    model = tiny.model(num_key_value_heads=2, attention_bias=False, rope_parameters=parameters)
+    assert_lossless(fit(tiny.save(model, tmp_path / "source"), 2, CLOSED_FORM, widen=2), model)
+
+
+def disguise_copies(model, family, pairs, generator):
+    """Make each pair's second KV head a copy of its first, changed in every way that Q and O can undo."""
+    rotating = tiny.HEAD_DIM // 2 if family == "phi" else tiny.HEAD_DIM
+    for layer in model.model.layers:
+        for original, copy in pairs:
+            for_values, for_keys = torch.randn(2, tiny.HEAD_DIM, tiny.HEAD_DIM, generator=generator) / 2
+            for_keys[:rotating], for_keys[:, :rotating] = 0, 0
+            for n in range(rotating // 2):
+                a, b = (2 * n, 2 * n + 1) if family == "cohere" else (n, n + rotating // 2)
+                real, imaginary = torch.randn(2, generator=generator)
+                for_keys[a, a], for_keys[a, b], for_keys[b, a], for_keys[b, b] = real, -imaginary, imaginary, real
+            for linear, change in ((layer.self_attn.k_proj, for_keys), (layer.self_attn.v_proj, for_values)):
+                for weight in linear.parameters():
+                    heads = weight.data.unflatten(0, (-1, tiny.HEAD_DIM))
+                    heads[copy] = change @ heads[original]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("family", "heads"), [("llama", 8), ("qwen2", 16), ("phi", 8), ("cohere", 8)])
+def test_rotated_and_rescaled_copies_merge_without_loss_wherever_they_sit(family, heads, seed, fit, tmp_path):
+    generator = torch.Generator().manual_seed(seed)
+    shape = {"num_attention_heads": heads, "num_key_value_heads": 8, "hidden_size": heads * tiny.HEAD_DIM}
+    model, pairs = tiny.model(family, seed, **shape), torch.randperm(8, generator=generator).view(4, 2).tolist()
+    disguise_copies(model, family, pairs, generator)
+    out = fit(tiny.save(model, tmp_path / "source"), 4, CLOSED_FORM)
+    assert_lossless(out, model)
+    assert results_of(out)["layers"][0]["groups"] == sorted(map(sorted, pairs))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_each_pass_and_widening_help(family, fit, tmp_path):
+    source = tiny.save(tiny.model(family), tmp_path / "source", bos=family == "llama")
+    pooled = convert(ConvertSettings(model=source, groups=2)).out
+    assert divergence(fit(source, 2, CLOSED_FORM, "closed"), source) < divergence(pooled, source)
+    closed, refined = results_of(tmp_path / "closed"), results_of(fit(source, 2))
+    assert refined["held_out_kl"]["model"] < refined["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
+    widened = results_of(fit(source, 2, CLOSED_FORM, "widened", widen=2))
+    assert widened["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
+
+
+def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
+    monkeypatch.setattr("uptrain.convert.fit.block_pass._STEP_SIZES", [1e3] * 4)
+    monkeypatch.setattr("uptrain.convert.fit.model_pass._STEP_SIZE", 1e3)
+    out = fit(source, 2)
+    assert results_of(out)["kept"] == "blocks"
+    assert [layer["kept"] for layer in results_of(out)["layers"]] == ["closed form"] * tiny.LAYERS
+    assert divergence(out, source) < divergence(convert(ConvertSettings(model=source, groups=2)).out, source)
+
+
+def test_results_follow_the_seed(source, fit):
+    first, again, other = (fit(source, 2, out=f"out{n}", calibration="self", seed=s) for n, s in enumerate([1, 1, 2]))
+    tiny.assert_same_weights(first, again)
+    assert not torch.equal(tiny.logits(first), tiny.logits(other))
+
+
+def test_a_model_too_large_to_hold_gives_the_same_weights(source, fit, monkeypatch):
+    held = fit(source, 2, out="held", calibration="self")
+    monkeypatch.setattr("uptrain.checkpoint.blockwise._RESIDENT_BYTES_ON_CPU", 0)
+    tiny.assert_same_weights(fit(source, 2, calibration="self"), held)
+
+
+KILLED_AT_A_SAVE = """
+import os, signal, sys, torch
+from uptrain.cli import main
+from uptrain.convert.fit import effort, workspace
+torch.set_num_threads(1)
+effort.PLANS["default"] = effort.{plan!r}
+real = workspace.Workspace.save
+def save(self, name, *rest):
+    if name == {name!r}:
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(self, name, *rest)
+workspace.Workspace.save = save
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(("name", "reused"), [("closed-form-0", 0), ("blocks-1", 1), ("model-1", 2)])
+def test_a_killed_conversion_resumes_to_the_same_weights(name, reused, source, corpus, fit, tmp_path, caplog):
+    program = KILLED_AT_A_SAVE.format(plan=SMALL, name=name)
+    arguments = ["convert", source, "--groups", "2", "--calibration", corpus, "--out", "out"]
+    assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == -signal.SIGKILL
+    assert not (tmp_path / "out").exists()
+    resumed = fit(source, 2)
+    assert caplog.text.count("fitted by an earlier run") == reused
+    tiny.assert_same_weights(resumed, fit(source, 2, out="straight"))
+
+
+def test_a_widened_model_trains_and_evaluates_with_the_cache_of_its_groups(source, corpus, fit):
+    trained = train(TrainSettings(model=fit(source, 2, widen=2), data=corpus, tokens=512, out="trained")).out
+    results = evaluate(EvalSettings(models=[source, trained], tasks="perplexity", text=corpus, out="eval"))
+    assert [model.kv_bytes_per_token for model in results.models] == [512, 256]
+
+
+def test_a_short_text_is_repeated_with_a_warning(source, fit, tmp_path, caplog):
+    (tmp_path / "short.txt").write_text(" ".join(tiny.sentences(3)))
+    assert tiny.logits(fit(source, 2, calibration="short.txt")).isfinite().all()
+    assert "so it is repeated" in caplog.text
+
+
+def test_damaged_weights_are_refused(fit, tmp_path):
+    model = tiny.model()
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(UserError, match="non-finite"):
+        fit(tiny.save(model, tmp_path / "source"), 2)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from tests import tiny
+from uptrain.cli import main
+from uptrain.folders import working_on
+
+
+def truncate(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def index_with(shard):
+    def damage(folder):
+        (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (truncate, "truncated"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (index_with("part-2.safetensors"), "part-2.safetensors is missing"),
+        (index_with("../other.safetensors"), "outside its folder"),
+        (lambda folder: tiny.edit_config(folder, num_key_value_heads=2), "edited by hand"),
+        (lambda folder: tiny.edit_config(folder, intermediate_size=64), "disagrees with the weights"),
+        (lambda folder: tiny.edit_config(folder, num_hidden_layers=1), "has no place in the model"),
+        (lambda folder: tiny.edit_config(folder, num_hidden_layers=3), "that the weights lack"),
+        (lambda folder: tiny.edit_config(folder, model_type="bert"), "Known types: "),
+        (lambda folder: tiny.edit_config(folder, quantization_config={"bits": 4}), "quantised"),
+    ],
+)
+def test_a_damaged_checkpoint_gets_one_line_and_leaves_nothing(damage, cause, source, tmp_path, capsys):
+    damage(source)
+    capsys.readouterr()
+    assert main(["convert", str(source), "--groups", "2", "--out", "out"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--groups 3", "Choose from 1, 2, 4"),
+        ("--groups 8", "Choose from 1, 2, 4"),
+        ("--groups 0", "greater than 0"),
+        ("--groups 2 --method median", "'mean', 'first', 'random' or 'fit'"),
+        ("--groups 2 --widen 2", "needs --method fit"),
+        ("--groups 2 --method fit --widen 4", "must divide"),
+        ("--groups 2 --method mean --calibration self", "needs --method fit"),
+        ("--groups 2 --calibration absent.txt", "No data files"),
+        ("", "--groups is required"),
+    ],
+)
+def test_bad_options_name_their_cause(options, cause, source, tmp_path, capsys):
+    assert main(["convert", str(source), *options.split()]) == 1
+    assert cause in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_an_occupied_folder_is_left_alone(source, capsys):
+    before = {file: file.read_bytes() for file in source.iterdir()}
+    assert main(["convert", str(source), "--groups", "2", "--out", str(source)]) == 1
+    assert "already exists" in capsys.readouterr().err
+    assert {file: file.read_bytes() for file in source.iterdir()} == before
+
+
+def test_a_second_run_on_the_same_folder_is_refused(source, tmp_path, capsys):
+    with working_on(tmp_path / "out"):
+        assert main(["convert", str(source), "--groups", "2", "--out", "out"]) == 1
+    assert "Another run" in capsys.readouterr().err
+
+
+def test_a_failed_write_leaves_no_output(source, tmp_path, monkeypatch, capsys):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("uptrain.checkpoint.writer.save_file", full_disk)
+    assert main(["convert", str(source), "--groups", "2", "--out", "out"]) == 1
+    assert "No space" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_checkpoints_own_code_never_runs(source, corpus, tmp_path):
+    (source / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    tiny.edit_config(source, auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
+    assert main(["convert", str(source), "--groups", "2", "--out", "out"]) == 0
+    assert main(["train", "--model", "out", "--data", str(corpus), "--tokens", "512", "--out", "trained"]) == 0
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,108 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from tests import tiny
+from uptrain.data.sources import data_identity, documents
+from uptrain.data.tokens import hold_out, tokenised
+from uptrain.errors import UserError
+
+TEXTS = ["première ligne", "two\nlines", "a \u2028 separator"]
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("a.jsonl.gz", gzip.compress(LINES)),
+        ("a.jsonl.bz2", bz2.compress(LINES)),
+        ("a.jsonl.xz", lzma.compress(LINES)),
+        ("a.jsonl.zst", zstandard.compress(LINES)),
+        ("My data [1].JSONL", LINES.rstrip()),
+        ("windows.jsonl", b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n")),
+        ("gaps.jsonl", b'{"text": null}\n{"text": " "}\n' + LINES),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_json_lines_as_people_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert list(documents(name)) == TEXTS
+
+
+def test_parquet():
+    pyarrow.parquet.write_table(pyarrow.table({"text": [*TEXTS, None], "id": range(4)}), "a.parquet")
+    assert list(documents("a.parquet")) == TEXTS
+
+
+def test_plain_text_is_the_same_from_windows(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
+    assert list(documents("a.txt")) == ["one\ntwo"]
+
+
+@pytest.mark.parametrize("data", ["corpus", "corpus/**/*.jsonl"])
+def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path):
+    for name in ("a", "deeper/b"):
+        tiny.write_jsonl(tmp_path / f"corpus/{name}.jsonl", [{"text": name}] * 3)
+    (tmp_path / "corpus/README.md").write_text("About this corpus")
+    found = list(documents(data))
+    assert len(found) == 6 and set(found[:2]) == {"a", "deeper/b"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", b" \n", "is empty"),
+        ("a.txt", "text".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "café".encode("cp1252"), "not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
+        ("a.jsonl", b'{"body": "a"}', 'needs a "text" field, but it has body'),
+        ("a.jsonl.gz", gzip.compress(LINES)[:-12], "truncated"),
+        ("a.parquet", b"PAR1", "truncated"),
+        ("a.docx", b"PK", "format of a.docx is unknown"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_name_their_cause(name, content, cause, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        list(documents(name))
+
+
+def test_hub_datasets_are_streamed(corpus, monkeypatch):
+    import datasets
+
+    real, requests = datasets.load_dataset, []
+
+    def from_local_files(path, name, **options):
+        requests.append((path, name, options))
+        return real("json", data_files={"extra": str(corpus)}, **options)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_local_files)
+    assert list(documents("owner/corpus:en:extra")) == tiny.sentences(300)
+    assert requests == [("owner/corpus", "en", {"split": "extra", "streaming": True})]
+
+
+def test_identity_follows_the_content(corpus):
+    before = data_identity(str(corpus))
+    corpus.touch()
+    assert data_identity(str(corpus)) == before
+    corpus.write_text(corpus.read_text().replace("cat", "dog"))
+    assert data_identity(str(corpus)) != before
+
+
+def test_held_out_documents_never_return_even_as_duplicates():
+    held_out, rest = hold_out(tokenised(tiny.sentences(2000) * 2, tiny.tokenizer()), "data")
+    assert held_out and not {doc.tobytes() for doc in held_out} & {doc.tobytes() for doc in rest}
+
+
+def test_one_long_document_is_split_between_held_out_and_training():
+    held_out, rest = hold_out(iter([np.arange(1000, dtype=np.int32)]), "data")
+    assert [doc.tolist() for doc in (*held_out, *rest)] == [list(range(100)), list(range(100, 1000))]

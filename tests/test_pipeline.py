@@ -1,0 +1,64 @@
+import pytest
+
+from tests import tiny
+from uptrain.cli import main
+from uptrain.report.results import Results
+
+
+@pytest.fixture
+def run(source, corpus, tmp_path):
+    """Runs a recipe, and returns the stages that it wrote anew."""
+    (tmp_path / "mine.yaml").write_text(
+        f"model: {source}\nconvert: {{groups: 2}}\ntrain: {{data: {corpus}, tokens: 1024}}\n"
+        "eval: {tasks: perplexity, text: self, windows: 2}"
+    )
+
+    def stamps():
+        return {(file.parent.name, file.stat().st_mtime_ns) for file in tmp_path.glob("runs/mine/*/*.json")}
+
+    def changed(*flags):
+        before = stamps()
+        assert main(["run", "mine.yaml", *flags]) == 0
+        return {stage for stage, _ in stamps() - before if ".old-" not in stage}
+
+    return changed
+
+
+def test_a_rerun_repeats_only_what_changed_and_keeps_the_old_results(run, corpus, tmp_path, capsys):
+    assert run() == {"converted", "uptrained", "eval"}
+    table = capsys.readouterr().out
+    assert [line.split()[0] for line in table.splitlines()[2:5]] == ["original", "converted", "uptrained"]
+    assert run() == set()
+    assert capsys.readouterr().out == table
+    assert run("--windows", "3") == {"eval"}
+    assert run("--windows", "3", "--tokens", "512") == {"uptrained", "eval"}
+    assert (tmp_path / "runs/mine/uptrained.old-1/model.safetensors").exists()
+    corpus.write_text(corpus.read_text().replace("cat", "dog"))
+    assert run("--windows", "3", "--tokens", "512") == {"uptrained", "eval"}
+
+
+def test_new_source_weights_repeat_everything(run, source):
+    run()
+    tiny.save(tiny.model(seed=1), source)
+    assert run() == {"converted", "uptrained", "eval"}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--data absent.txt", "--tasks mmlu --data-dir absent", "--seq-len 4096", "--groups 3"]
+)
+def test_a_mistake_in_any_stage_shows_before_the_first_starts(flags, run, tmp_path):
+    assert main(["run", "mine.yaml", *flags.split()]) == 1
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_folder_that_the_run_did_not_write_is_left_alone(run, tmp_path, capsys):
+    mine = tiny.write_jsonl(tmp_path / "runs/mine/eval/notes.jsonl", ["keep"])
+    assert main(["run", "mine.yaml"]) == 1
+    assert "already exists" in capsys.readouterr().err and mine.exists()
+
+
+@tiny.needs_sandbox
+def test_the_demo_recipe_runs_with_the_benchmarks(source, data_dir, tmp_path):
+    flags = f"--tokens 1k --tasks perplexity,mmlu,gsm8k,humaneval --data-dir {data_dir} --limit 1"
+    assert main(["run", "demo", "--model", str(source), *flags.split()]) == 0
+    assert [len(model.scores) for model in Results.read(tmp_path / "runs/demo/eval").models] == [4, 4, 4]

@@ -1,0 +1,133 @@
+"""Tiny models, tokenizers and texts, all built by the real libraries."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+ROOT = Path(__file__).parents[1]
+VOCABULARY = 320
+HEADS, HEAD_DIM, LAYERS = 4, 8, 2
+FAMILIES = {
+    "llama": {"attention_bias": True},
+    "mistral": {"sliding_window": 24},
+    "qwen2": {},
+    "phi": {"partial_rotary_factor": 0.5},
+    "cohere": {"attention_bias": True},
+    "gpt_neox": {"rotary_pct": 0.5},
+}
+_WORDS = "the a red old small cat dog river town sees finds leaves crosses and then but slowly today".split()  # noqa: SIM905
+
+needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+
+
+def sentences(count, seed=0):
+    chooser = random.Random(seed)
+    return [" ".join(chooser.choices(_WORDS, k=chooser.randint(8, 40))) + "." for _ in range(count)]
+
+
+def write_jsonl(file, records):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
+
+
+@cache
+def tokenizer(bos=False):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 2, special_tokens=["<|endoftext|>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(sentences(50), trainer)
+    if bos:
+        backend.post_processor = processors.TemplateProcessing(
+            "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+        )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+
+
+def model(family="llama", seed=0, **options):
+    """Random, with biases and norms far from their defaults, and attention far from uniform."""
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": HEADS * HEAD_DIM,
+        "intermediate_size": 48,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "max_position_embeddings": 64,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "pad_token_id": None,
+    }
+    shape |= {} if family == "gpt_neox" else {"num_key_value_heads": HEADS}
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | FAMILIES[family] | options))
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in built.named_parameters():
+        is_scale = weight.dim() == 1 and name.endswith("weight")
+        weight.data = is_scale + 0.2 * torch.randn(weight.shape, generator=generator)
+    return built.eval()
+
+
+def save(built, folder, bos=False, **options):
+    built.save_pretrained(folder, **options)
+    tokenizer(bos).save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    loaded, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return loaded
+
+
+@torch.no_grad()
+def logits(built, length=48):
+    ids = torch.randint(VOCABULARY, (3, length), generator=torch.Generator().manual_seed(7))
+    return (load(built) if isinstance(built, Path) else built)(ids).logits
+
+
+def weights(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
+
+
+def launch(processes, *arguments):
+    """A real `accelerate launch uptrain/train.py` on the CPU, in a process group of its own."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    many = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", port] if processes > 1 else []
+    command = [sys.executable, "-m", "accelerate.commands.launch", *many, "--num_processes", processes]
+    return subprocess.Popen(
+        [*map(str, [*command, ROOT / "uptrain/train.py", *arguments])],
+        env=os.environ | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )

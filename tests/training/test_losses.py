@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests import tiny
+from uptrain.data.store import TokenStore, write_store
+from uptrain.training import losses
+from uptrain.training.attention import PACKED_ATTENTION
+from uptrain.training.losses import Predictions, SummedLoss
+
+DOCUMENTS = [np.random.default_rng(length).integers(tiny.VOCABULARY, size=length) for length in (5, 40, 1, 14)]
+
+
+@pytest.fixture
+def batch(tmp_path):
+    write_store(tmp_path, DOCUMENTS)
+    return TokenStore(tmp_path).packed([0], 60)
+
+
+def separate_logits(model):
+    model.set_attn_implementation("eager")
+    logits = torch.cat([model(torch.from_numpy(document)[None]).logits[0] for document in DOCUMENTS])
+    model.set_attn_implementation(PACKED_ATTENTION)
+    return logits
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_packed_documents_give_the_logits_of_separate_ones(family, batch):
+    model = tiny.model(family, **({} if family == "gpt_neox" else {"num_key_value_heads": 2}))
+    expected = separate_logits(model).log_softmax(-1)
+    torch.testing.assert_close(Predictions.of(model, batch).log_probabilities(slice(None)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("distill", [True, False])
+@pytest.mark.parametrize("family", ["llama", "phi", "cohere"])
+def test_chunked_losses_and_gradients_equal_the_plain_ones(family, distill, batch, monkeypatch):
+    monkeypatch.setitem(losses._LOGITS_PER_CHUNK, "cpu", 7 * tiny.VOCABULARY)
+    student, teacher = tiny.model(family), tiny.model(family, seed=1).requires_grad_(False)
+    predicted, wanted = separate_logits(student).log_softmax(-1), separate_logits(teacher).softmax(-1)
+    if distill:
+        plain = functional.kl_div(predicted, wanted, reduction="sum")
+    else:
+        plain = functional.nll_loss(predicted, batch.labels, reduction="sum")
+    chunked = SummedLoss(student)(batch, Predictions.of(teacher, batch) if distill else None)
+    torch.testing.assert_close(chunked, plain, rtol=1e-4, atol=0)
+    gradients = [torch.autograd.grad(loss / 60, list(student.parameters())) for loss in (chunked, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
