@@ -1,12 +1,12 @@
 # A real MHA model through all three stages on a laptop's CPU, with no data set and no login.
 model: EleutherAI/pythia-70m
 convert:
-  groups: 2
+  groups: 1
   method: fit
   effort: quick
 train:
   data: self
-  tokens: 45k
+  tokens: 40k
 eval:
   tasks: perplexity
   text: self

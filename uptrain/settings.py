@@ -87,8 +87,8 @@ class TrainSettings(Tracked):
     """The share of --pretrain-tokens to train on."""
     loss: Literal["distill", "ce"] = "distill"
     """distill learns from the source model's logits; ce is the paper's continued pre-training."""
-    weights: Literal["all", "attention"] = "all"
-    """Which weights train. attention needs far less memory."""
+    weights: Literal["all", "blocks", "attention"] | None = None
+    """Which weights train: all, blocks (all but the embeddings) or attention (default: blocks, or all with ce)."""
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
     seq_len: Annotated[Count, Field(ge=2)] | None = None
@@ -109,6 +109,10 @@ class TrainSettings(Tracked):
         if self.tokens is None and self.pretrain_tokens is None:
             raise ValueError("set a budget: --tokens, or --pretrain-tokens to train on --fraction of them")
         return self
+
+    @property
+    def trained_weights(self) -> str:
+        return self.weights or ("all" if self.loss == "ce" else "blocks")
 
     @property
     def budget(self) -> int:

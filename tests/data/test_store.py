@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from tests import tiny
 from uptrain.data.generated import generate_documents
@@ -23,6 +24,15 @@ def test_each_epoch_covers_the_store_once_in_its_own_order(tmp_path):
     first, second = (store.shuffled(range(n, n + 16), 4, seed=0).token_ids.tolist() for n in (0, 16))
     assert sorted(first) == sorted(second) == list(range(64))
     assert first != second
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_generated_text_follows_the_models_uncached_predictions(family, monkeypatch):
+    monkeypatch.setattr("uptrain.data.generated.sample", lambda logits, _: logits.argmax(-1))
+    model = tiny.model(family)
+    ids = torch.from_numpy(next(generate_documents(model, tiny.tokenizer(), 1200, 40, "training"))).long()
+    assert len(ids) == 40
+    assert torch.equal(model(ids[None]).logits[0, :-1, : len(tiny.tokenizer())].argmax(-1), ids[1:])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

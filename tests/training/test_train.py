@@ -42,10 +42,13 @@ def test_training_lowers_the_held_out_loss(family, loss, measure, corpus, tmp_pa
     assert last["tokens"] == 1280
 
 
-def test_attention_alone_can_be_trained(converted, corpus):
-    before, after = tiny.weights(converted), tiny.weights(run(converted, corpus, weights="attention"))
+@pytest.mark.parametrize(
+    ("options", "part"), [({}, "model.layers."), ({"loss": "ce"}, ""), ({"weights": "attention"}, ".self_attn.")]
+)
+def test_only_the_chosen_weights_change(options, part, converted, corpus):
+    before, after = tiny.weights(converted), tiny.weights(run(converted, corpus, **options))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {name for name in before if ".self_attn." in name}
+    assert changed == {name for name in before if part in name}
 
 
 def test_self_needs_no_data(converted):

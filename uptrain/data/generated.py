@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, StaticCache
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.data.tokens import Tokens
@@ -19,7 +19,7 @@ Purpose = Literal["calibration", "training", "held out", "evaluation"]
 
 _CACHE_BYTES_ON_CPU = 2**30
 _MAX_ROWS = 256
-_MIN_ROWS = 16
+_MIN_ROWS = 24
 
 
 def generate_documents(
@@ -45,7 +45,8 @@ def generate_documents(
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
         for done in range(0, tokens, rows * length):
             latest = torch.full((min(rows, -(-(tokens - done) // length)), 1), start, device=model.device)
-            columns, cache = [latest], DynamicCache(config=model.config)
+            # A cache that grows is copied at every step, which would take most of the time.
+            columns, cache = [latest], StaticCache(config=model.config, max_cache_len=length)
             for _ in range(length - 1):
                 with torch.no_grad():
                     logits = model(latest, **{cache_argument: cache}, use_cache=True).logits[:, -1, : len(tokenizer)]

@@ -20,7 +20,7 @@ from uptrain.checkpoint.reader import Checkpoint, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.data.sources import data_identity, documents
 from uptrain.errors import UserError
-from uptrain.families import family_of
+from uptrain.families import BLOCKS, family_of
 from uptrain.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.progress import log
 from uptrain.report.tracking import require_login, tracked_run
@@ -77,7 +77,8 @@ def train(settings: TrainSettings) -> Training | None:
         "model": checkpoint.fingerprint,
         "teacher": source and source.fingerprint,
         "data": data_identity(settings.data),
-        **settings.model_dump(include={"loss", "weights", "learning_rate", "seed"}),
+        "weights": settings.trained_weights,
+        **settings.model_dump(include={"loss", "learning_rate", "seed"}),
     }
     finished = read_manifest(settings.out)
     if finished and finished.stages[-1].command == "train" and not differences(finished.stages[-1].settings, identity):
@@ -151,10 +152,10 @@ def _run(
 ) -> PreTrainedModel:
     # Both stay in evaluation mode: dropout would only add noise to so short a run.
     student = load_model(checkpoint, torch.float32, accelerator.device, PACKED_ATTENTION)
-    if settings.weights == "attention":
-        attention = family_of(checkpoint.config.model_type).attention
-        for name, weight in student.named_parameters():
-            weight.requires_grad_(f".{attention}." in name)
+    attention = family_of(checkpoint.config.model_type).attention
+    trained_part = {"all": "", "blocks": f"{BLOCKS}.", "attention": f".{attention}."}[settings.trained_weights]
+    for name, weight in student.named_parameters():
+        weight.requires_grad_(trained_part in name)
     teacher = None
     if source and settings.loss == "distill":
         teacher = load_model(source, torch.float32, accelerator.device, PACKED_ATTENTION).requires_grad_(False)

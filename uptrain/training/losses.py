@@ -89,8 +89,9 @@ class _ChunkedLoss(torch.autograd.Function):
             # For both losses, the logits' gradient is the predicted distribution minus the wanted one.
             if teacher:
                 wanted = teacher.log_probabilities(rows)
-                total += divergence(predicted, wanted)
-                gradient = predicted.exp_().sub_(wanted.exp_())
+                log_ratio = wanted - predicted
+                total += log_ratio.mul_(wanted.exp_()).sum()
+                gradient = predicted.exp_().sub_(wanted)
             else:
                 total += cross_entropy(predicted, labels[rows])
                 gradient = predicted.exp_()
