@@ -87,7 +87,7 @@ class BlockwiseModel:
     def fits(self, dtype: torch.dtype) -> bool:
         """Whether the whole model takes a small part of the device's memory."""
         room = _RESIDENT_BYTES_ON_CPU if self.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 2
-        return self.checkpoint.size // self.checkpoint.dtype.itemsize * dtype.itemsize < room
+        return self.checkpoint.parameters * dtype.itemsize < room
 
     @contextmanager
     def whole(self, dtype: torch.dtype) -> Iterator[PreTrainedModel]:

@@ -45,6 +45,11 @@ class Checkpoint:
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
+    @property
+    def parameters(self) -> int:
+        """Roughly, from the size of the files."""
+        return self.size // self.dtype.itemsize
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the config, the side files or any weight, but not when the folder moves."""

@@ -45,7 +45,9 @@ def write_corpus(
             length, seed = schedule.seq_len, settings.seed
             write_store(
                 staging / "held-out",
-                generate_documents(writer, tokenizer, min(HELD_OUT_TOKENS, schedule.tokens // 16 + length), length, "held out", seed),
+                generate_documents(
+                    writer, tokenizer, min(HELD_OUT_TOKENS, schedule.tokens // 16 + length), length, "held out", seed
+                ),
             )
             write_store(
                 staging / "training", generate_documents(writer, tokenizer, schedule.tokens, length, "training", seed)

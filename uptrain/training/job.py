@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -48,9 +49,10 @@ class Training:
         command = shlex.join(
             ["uptrain", "eval", self.manifest.source.model, str(self.out), "--out", f"{self.out}-eval"]
         )
+        worse = " It got worse: train again with more --tokens or a lower --learning-rate." * (after > before)
         return (
             f"{self.out} is trained on {stage.results['tokens']:,} tokens.\n"
-            f"Held-out perplexity: {before:,.2f} -> {after:,.2f}\nNext:\n  {command}"
+            f"Held-out perplexity: {before:,.2f} -> {after:,.2f}.{worse}\nNext:\n  {command}"
         )
 
 
@@ -92,11 +94,13 @@ def train(settings: TrainSettings) -> Training | None:
         if accelerator.is_main_process:
             stack.enter_context(working_on(settings.out))
             claim_work_folder(work, identity)
-            if not (work / "corpus").exists():
-                saves = _SAVED_BYTES_PER_WEIGHT * (schedule.steps >= settings.save_every)
-                require_disk_space(work, checkpoint.size + saves * checkpoint.size // checkpoint.dtype.itemsize)
-                write_corpus(work / "corpus", settings, schedule, tokenizer, source)
         accelerator.wait_for_everyone()
+        if accelerator.is_main_process and not (work / "corpus").exists():
+            require_disk_space(work, _bytes_needed(checkpoint, schedule, settings))
+            write_corpus(work / "corpus", settings, schedule, tokenizer, source)
+        # Tokenising can take hours, and a barrier between GPUs gives up after ten minutes.
+        while not (work / "corpus").exists():
+            time.sleep(1)
         corpus = Corpus.open(work / "corpus")
         student = _run(checkpoint, source, corpus, schedule, settings, accelerator, work)
         accelerator.end_training()
@@ -117,6 +121,11 @@ def train(settings: TrainSettings) -> Training | None:
         )
         _export(student, checkpoint, manifest, work, settings.out)
     return Training(settings.out, manifest)
+
+
+def _bytes_needed(checkpoint: Checkpoint, schedule: Schedule, settings: TrainSettings) -> int:
+    saved = _SAVED_BYTES_PER_WEIGHT * (schedule.steps >= settings.save_every)
+    return checkpoint.size + saved * checkpoint.parameters
 
 
 def _source_of(student: Checkpoint, manifest: Manifest | None, settings: TrainSettings) -> Checkpoint | None:

@@ -36,3 +36,12 @@ PLANS: dict[Effort, Plan] = {
     "default": Plan(window=512, held_out=3, analysis=12, curvature=4, block_steps=32, model_steps=96),
     "thorough": Plan(window=2048, held_out=2, analysis=16, curvature=4, block_steps=128, model_steps=512),
 }
+_DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(window=512, held_out=2, analysis=8, curvature=3, block_steps=26, model_steps=10)
+_LARGE_MODEL = 500_000_000
+
+
+def plan_for(effort: Effort, parameters: int, device: str) -> Plan:
+    """A CPU runs a billion parameters at tens of tokens a second, so the full default would take many hours."""
+    if effort == "default" and device == "cpu" and parameters > _LARGE_MODEL:
+        return _DEFAULT_FOR_LARGE_MODELS_ON_CPU
+    return PLANS[effort]

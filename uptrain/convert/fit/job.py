@@ -19,7 +19,7 @@ from uptrain.convert.fit.block_pass import refine_block
 from uptrain.convert.fit.blocks import Architecture, Block
 from uptrain.convert.fit.calibration import BatchLayout, calibration_batches
 from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
-from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.convert.fit.effort import Plan, plan_for
 from uptrain.convert.fit.grouping import best_groups, neighbours
 from uptrain.convert.fit.model_pass import ModelPass
 from uptrain.convert.fit.objective import Objective
@@ -39,7 +39,7 @@ def fit(
 ) -> tuple[LazyTensors, dict[str, Any], str]:
     """The fitted attention tensors, what was measured on the way, and the calibration text's fingerprint."""
     model = BlockwiseModel(checkpoint, best_device())
-    plan = PLANS[settings.effort]
+    plan = plan_for(settings.effort, checkpoint.parameters, model.device.type)
     layout = BatchLayout.of(plan, model)
     source = Architecture(model, family, checkpoint.config, layout)
     target = Architecture(model, family, parse_config(config), layout)
