@@ -135,7 +135,7 @@ class EvalSettings(Tracked):
     windows: Count = 40
     """How many windows of 512 tokens perplexity is measured on."""
     batch_size: Count | None = None
-    """Questions per batch (default: 8 on a GPU, 1 on a CPU)."""
+    """Questions per batch (default: 8, or 1 for MMLU on a CPU)."""
     unsafe_no_sandbox: bool = False
     """Run HumanEval's generated code with no sandbox. It can then read and change your files."""
     seed: Seed = 0

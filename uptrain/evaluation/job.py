@@ -98,7 +98,8 @@ def _score_model(
         scores["perplexity"] = remembered(partial(perplexity, model, tokenizer, *inputs), *inputs)
     for benchmark in benchmarks:
         log.info("Running %s", benchmark.name)
-        batch_size = settings.batch_size or (1 if device.type == "cpu" else 8)
+        # On a CPU, batching speeds up generation, but one long prompt already fills the processor.
+        batch_size = settings.batch_size or (1 if device.type == "cpu" and benchmark.name == "mmlu" else 8)
         harness = Harness(pretrained=model, tokenizer=tokenizer, batch_size=batch_size)
         scores[benchmark.name] = remembered(partial(benchmark.score, harness), benchmark.parts, benchmark.sample)
     return ModelResult(
