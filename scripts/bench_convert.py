@@ -12,7 +12,7 @@ from pathlib import Path
 from measuring import Usage, record, usage_of
 
 from uptrain.checkpoint.location import locate
-from uptrain.checkpoint.manifest import Manifest, Source
+from uptrain.checkpoint.manifest import Manifest, Source, Stage
 from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.convert import convert
@@ -45,7 +45,8 @@ def with_first_layers(model: str, layers: int, folder: Path) -> Path:
     )
     folder.mkdir()
     config = source.raw_config | {"num_hidden_layers": layers}
-    write_checkpoint(folder, config, tensors, source.location, Manifest(source=Source(model=model), stages=[]))
+    manifest = Manifest(source=Source(model=model), stages=[Stage(command="cut", settings={"layers": layers})])
+    write_checkpoint(folder, config, tensors, source.location, manifest)
     return folder
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tests import tiny
 from uptrain.convert import convert
-from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.convert.fit.effort import PLANS, Plan, plan_for
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
 from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
@@ -110,6 +110,11 @@ def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
     assert results_of(out)["kept"] == "blocks"
     assert [layer["kept"] for layer in results_of(out)["layers"]] == ["closed form"] * tiny.LAYERS
     assert divergence(out, source) < divergence(convert(ConvertSettings(model=source, groups=2)).out, source)
+
+
+def test_only_a_large_model_on_a_cpu_gets_a_smaller_default():
+    assert plan_for("default", 10**8, "cpu") == plan_for("default", 10**10, "cuda") == PLANS["default"]
+    assert PLANS["quick"].batches < plan_for("default", 10**10, "cpu").batches < PLANS["default"].batches
 
 
 def test_results_follow_the_seed(source, fit):

@@ -125,6 +125,11 @@ def test_a_moved_source_is_named_with_teacher(source, converted, corpus, tmp_pat
     assert (run(converted, corpus, teacher=moved) / "config.json").exists()
 
 
+def test_a_family_that_needs_a_host_is_converted_first(corpus, tmp_path):
+    with pytest.raises(UserError, match="uptrain convert"):
+        run(tiny.save(tiny.model("gpt_neox"), tmp_path / "source"), corpus, loss="ce")
+
+
 def test_empty_data_is_refused_before_any_work(converted, tmp_path):
     (tmp_path / "empty.txt").touch()
     with pytest.raises(UserError, match="is empty"):

@@ -20,7 +20,7 @@ def library_versions(*extra: str) -> dict[str, str]:
 
 
 class Source(BaseModel):
-    """The model that was converted, which is also the teacher for uptraining."""
+    """The model that was first converted, which is also the teacher for uptraining."""
 
     model: str
     revision: str | None = None
@@ -42,7 +42,7 @@ class Stage(BaseModel):
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     source: Source
-    stages: list[Stage]
+    stages: list[Stage] = Field(min_length=1)
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -94,10 +94,11 @@ def convert(settings: ConvertSettings) -> Conversion:
             replacements, stage.results, stage.data_fingerprint = fit(source, family, config, settings, work)
         else:
             replacements = pooled_tensors(source, family, settings)
-        manifest = Manifest(
-            source=Source(model=location.name, revision=location.revision),
-            stages=[*(earlier.stages if earlier else []), stage],
-        )
+        origin = Source(model=location.name, revision=location.revision)
+        # A conversion that was never uptrained would make a poor teacher.
+        if earlier and earlier.stages[-1].command == "convert":
+            origin = earlier.source
+        manifest = Manifest(source=origin, stages=[*(earlier.stages if earlier else []), stage])
         tensors = ((name, read()) for name, read in (source.tensors | replacements).items())
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, location, manifest)

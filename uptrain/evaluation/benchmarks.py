@@ -1,5 +1,6 @@
 """MMLU, GSM8K and HumanEval, with lm-eval's own prompts and scoring."""
 
+import logging
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,11 @@ from uptrain.report.results import Answer, Score
 from uptrain.settings import EvalSettings
 
 _STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
+
+# Advice on lm-eval's own command line, which users of ours can't act on. Its other warnings still show.
+_IRRELEVANT = ("`pretrained` model kwarg", "already-initialized model", "Custom kwargs can be passed")
+for _name in ("lm_eval.api.task", "lm_eval.models.huggingface"):
+    logging.getLogger(_name).addFilter(lambda record: not any(text in record.getMessage() for text in _IRRELEVANT))
 
 
 @dataclass(frozen=True)

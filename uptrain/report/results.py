@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -88,7 +87,7 @@ class Results(BaseModel):
 
     def __str__(self) -> str:
         name, *figures = self.header()
-        table = Table(name, *(Column(title, justify="right") for title in figures), box=SIMPLE_HEAD, show_edge=False)
+        table = Table(name, *(Column(title, justify="right") for title in figures), box=None, pad_edge=False)
         for row in self.rows():
             table.add_row(*map(Text, row))  # As plain strings, brackets in a name would be read as markup.
         console = Console(width=1000, color_system=None)

@@ -72,7 +72,8 @@ def train(settings: TrainSettings) -> Training | None:
     location = locate(settings.model)
     earlier = read_manifest(location.folder)
     checkpoint = open_checkpoint(location)
-    hosted_config(checkpoint.raw_config)
+    if hosted_config(checkpoint.raw_config)[0] is not checkpoint.raw_config:
+        raise UserError(f"{settings.model} is of a family without grouped heads. Run `uptrain convert` on it first.")
     source = _source_of(checkpoint, earlier, settings)
     schedule = check_inputs(settings, checkpoint.config)
     identity: dict[str, Any] = asdict(schedule) | {
