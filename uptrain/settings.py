@@ -98,7 +98,7 @@ class TrainSettings(Tracked):
     micro_batch_tokens: Count = 4096
     """The most tokens that one process runs at once, in whole sequences. Lower it to save memory."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate (default: in proportion to the size of the model's weights)."""
+    """The peak learning rate (default: from the size of the weights, and how much there is to recover)."""
     save_every: Count = 200
     """Steps between saves of the training state, from which the same command resumes."""
     seed: Seed = 0

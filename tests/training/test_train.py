@@ -11,7 +11,7 @@ from uptrain.errors import UserError
 from uptrain.settings import ConvertSettings, TrainSettings
 from uptrain.training import train
 from uptrain.training.metrics import read_metrics
-from uptrain.training.schedule import Schedule
+from uptrain.training.schedule import Schedule, usual_learning_rate
 from uptrain.training.trainer import Trainer
 
 
@@ -49,6 +49,20 @@ def test_only_the_chosen_weights_change(options, part, converted, corpus):
     before, after = tiny.weights(converted), tiny.weights(run(converted, corpus, **options))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if part in name}
+
+
+def test_the_default_rate_is_lower_for_a_close_model_unless_batches_are_large():
+    far, close, close_in_large_batches = (
+        usual_learning_rate(tiny.model(), batch, divergence)
+        for batch, divergence in [(512, 5), (512, 0.5), (8192, 0.5)]
+    )
+    assert far == close_in_large_batches == pytest.approx(4 * close, rel=0.05)
+
+
+def test_a_resumed_run_finds_the_same_default_rate(converted, corpus, monkeypatch):
+    interrupt(monkeypatch, 7, converted, corpus, save_every=3, learning_rate=None)
+    resumed, straight = (run(converted, corpus, out, learning_rate=None) for out in ("out", "straight"))
+    tiny.assert_same_weights(resumed, straight)
 
 
 def test_self_needs_no_data(converted):

@@ -10,7 +10,8 @@ from uptrain.settings import TrainSettings
 
 _WARM_UP_SHARE = 0.1
 _LEARNING_RATE_PER_WEIGHT_SIZE = 1.5e-3
-_LARGEST_DEFAULT_BATCH = 2**22
+_LEAST_LEARNING_RATE_SHARE = 0.2
+_SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ class Schedule:
     def of(cls, settings: TrainSettings, context: int) -> "Schedule":
         """Defaults depend on the budget alone, so that a run can resume on any number of processes."""
         # Small budgets need many small steps; large ones need batches that fill many GPUs.
-        usual_batch = min(_LARGEST_DEFAULT_BATCH, max(512, 2 ** int(math.log2(4 * math.sqrt(settings.budget)))))
+        usual_batch = min(
+            _LARGEST_DEFAULT_BATCH, max(_SMALLEST_DEFAULT_BATCH, 2 ** int(math.log2(4 * math.sqrt(settings.budget))))
+        )
         batch = settings.batch_tokens or usual_batch
         seq_len = settings.seq_len or min(context, batch, 2048, max(256, batch // 8))
         if seq_len > context:
@@ -56,8 +59,11 @@ class Schedule:
 
 
 @torch.no_grad()
-def usual_learning_rate(model: torch.nn.Module) -> float:
-    """Adam moves every weight by about the learning rate, and one family's weights are ten times another's."""
+def usual_learning_rate(model: torch.nn.Module, batch_tokens: int, divergence: float) -> float:
+    """`divergence` is the model's KL from its teacher before training."""
+    # Adam moves every weight by about the learning rate, and one family's weights are ten times another's.
     sizes = torch.stack([weight.square().mean().sqrt() for weight in model.parameters() if weight.dim() == 2])
+    # The noise of small batches can cost a well-fitted model more than it has left to learn.
+    share = min(1.0, max(_LEAST_LEARNING_RATE_SHARE, divergence**2 * math.sqrt(batch_tokens / _SMALLEST_DEFAULT_BATCH)))
     # Rounded, so that every machine and thread count finds the same rate.
-    return float(f"{_LEARNING_RATE_PER_WEIGHT_SIZE * sizes.median().item():.1e}")
+    return float(f"{share * _LEARNING_RATE_PER_WEIGHT_SIZE * sizes.median().item():.1e}")

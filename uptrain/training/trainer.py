@@ -48,7 +48,11 @@ class Trainer:
             for linear in teacher.modules():
                 if isinstance(linear, torch.nn.Linear) and linear is not teacher.get_output_embeddings():
                     linear.bfloat16()
-        self.peak_learning_rate = settings.learning_rate or usual_learning_rate(student)
+        # Before any saved state is restored, so that a resumed run finds the same rate.
+        self.start = self.validate(0)
+        self.peak_learning_rate = settings.learning_rate or usual_learning_rate(
+            student, schedule.batch_tokens, self.start.get("held_out_kl", math.inf)
+        )
         self.weights = [weight for weight in student.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self.loss = accelerator.prepare_model(SummedLoss(student))
@@ -60,7 +64,7 @@ class Trainer:
         if self.accelerator.is_main_process:
             rewind_metrics(work, done)
         if done == 0:
-            report({"step": 0, "tokens": 0} | self.validate(0))
+            report({"step": 0, "tokens": 0} | self.start)
         validate_every = max(
             math.ceil(_TOKENS_TRAINED_PER_TOKEN_VALIDATED * HELD_OUT_TOKENS / schedule.batch_tokens),
             schedule.steps // _MOST_VALIDATIONS,
