@@ -29,12 +29,15 @@ VARIANTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir", type=Path, help="Holds corpus/ and wikitext2/.")
-    parser.add_argument("--model", default="EleutherAI/pythia-160m")
-    parser.add_argument("--groups", type=int, default=4)
+    parser.add_argument("--model", default="EleutherAI/pythia-70m")
+    parser.add_argument("--groups", type=int, default=2)
+    parser.add_argument("--only", default="", help="Run the variants whose names start with this.")
     arguments = parser.parse_args()
     data, prefix = arguments.data_dir, f"{arguments.model} --groups {arguments.groups}"
     record("fit-ablation", f"{prefix}: original", quality(arguments.model, data, "valid"))
     for name, plan in VARIANTS.items():
+        if not name.startswith(arguments.only):
+            continue
         PLANS["default"] = plan
         with tempfile.TemporaryDirectory() as out:
             with usage_of(os.getpid()) as usage:
