@@ -62,7 +62,7 @@ class BlockwiseModel:
             block = self._block_type(config or self.config, layer)
         replacements = replacements or {}
         weights = {
-            name: replacements.get(name, self.checkpoint.tensors[f"{BLOCKS}.{layer}.{name}"]())
+            name: replacements[name] if name in replacements else self.checkpoint.tensors[f"{BLOCKS}.{layer}.{name}"]()
             for name in block.state_dict()
         }
         block.load_state_dict(

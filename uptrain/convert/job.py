@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uptrain.checkpoint.config import Geometry, parse_config, skeleton
-from uptrain.checkpoint.location import locate
+from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
 from uptrain.checkpoint.reader import hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.writer import write_checkpoint
@@ -57,9 +57,9 @@ class Conversion:
         return f"{self.summary()}\n{advice} Next:\n  {command}"
 
 
-def check_inputs(settings: ConvertSettings) -> RawConfig:
+def check_inputs(settings: ConvertSettings, location: Location) -> RawConfig:
     """Fail now, before any download of weights, for what would fail later. Returns the converted model's config."""
-    source_config, _ = hosted_config(read_config(locate(settings.model)))
+    source_config, _ = hosted_config(read_config(location))
     if settings.calibration and settings.calibration != SELF:
         documents(settings.calibration)
     return target_config(source_config, settings.groups, settings.widen)
@@ -70,7 +70,7 @@ def convert(settings: ConvertSettings) -> Conversion:
     location = locate(settings.model)
     out = settings.out or Path(f"{Path(location.name).name}-gqa{settings.groups}")
     require_free(out)
-    config = check_inputs(settings)
+    config = check_inputs(settings, location)
     source = hosted(open_checkpoint(location))
     family = family_of(source.config.model_type)
     before, after = Geometry.of(source.config), Geometry.of(parse_config(config))
