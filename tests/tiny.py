@@ -1,12 +1,8 @@
 """Tiny models, tokenizers and texts, all built by the real libraries."""
 
 import json
-import os
 import random
 import shutil
-import socket
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -113,21 +109,3 @@ def config_of(folder):
 
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
-
-
-def launch(processes, *arguments):
-    """A real `accelerate launch uptrain/train.py` on the CPU, in a process group of its own."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    many = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", port] if processes > 1 else []
-    command = [sys.executable, "-m", "accelerate.commands.launch", *many, "--num_processes", processes]
-    return subprocess.Popen(
-        [*map(str, [*command, ROOT / "uptrain/train.py", *arguments])],
-        env=os.environ | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from uptrain.errors import UserError, one_line
+from uptrain.errors import Terminated, UserError, one_line
 from uptrain.recipe import DEFAULT_RECIPE, STAGES, load_recipe
 from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
 
@@ -33,6 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. The same command continues from what was saved.", file=sys.stderr)
         return 130
+    except Terminated as stop:
+        print(stop, file=sys.stderr)
+        return 143
     if result is not None:
         print(result)
     return 0

@@ -12,7 +12,7 @@ from uptrain.checkpoint.config import parse_config
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_versioned
 from uptrain.checkpoint.reader import open_checkpoint
-from uptrain.data.sources import data_identity
+from uptrain.data.mixture import Mixture
 from uptrain.errors import UserError
 from uptrain.folders import differences, is_occupied, require_free, work_folder_of, working_on, write_atomically
 from uptrain.progress import log
@@ -24,7 +24,10 @@ S = TypeVar("S", bound=Settings)
 
 RECORD = "uptrain-run.json"
 # These change where or how fast a stage runs, but not its result.
-_INCIDENTAL = {"model", "models", "out", "wandb_project", "save_every", "micro_batch_tokens", "batch_size"}
+_INCIDENTAL = {
+    *("model", "models", "out", "wandb_project", "batch_size"),
+    *("save_every", "micro_batch_tokens", "activation_checkpointing", "compile"),
+}
 
 
 class _Record(BaseModel):
@@ -58,7 +61,7 @@ def run(recipe: Recipe, **flags: Any) -> Results:
     def stage(settings: Settings, out: Path, models: list[str], text: str | None, work: Callable[[], object]) -> None:
         identity = settings.model_dump(mode="json", exclude=_INCIDENTAL) | {
             "the input": [open_checkpoint(locate(model)).fingerprint[:16] for model in models],
-            "the text": text and data_identity(text),
+            "the text": text and Mixture.of(text).identity(),
         }
         if changed := differences(record.stages.get(out.name, identity), identity):
             log.warning("%s is out of date: %s.", out, "; ".join(changed))

@@ -14,6 +14,10 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
+def _as_mixture(value: object) -> object:
+    return ",".join(f"{data}={weight}" for data, weight in value.items()) if isinstance(value, dict) else value
+
+
 def _as_list(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
@@ -24,6 +28,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Effort = Literal["quick", "default", "thorough"]
+Weights = Literal["all", "blocks", "attention", "lora"]
 TaskName = Literal["perplexity", "mmlu", "gsm8k", "humaneval"]
 
 
@@ -77,18 +82,22 @@ class TrainSettings(Tracked):
     """The converted checkpoint."""
     out: Folder
     """New folder for the result. Unfinished work is kept beside it, in OUT.partial."""
-    data: Name = SELF
-    """Local files (a file, folder or glob), a hub dataset, or self for text that the source model writes."""
+    data: Annotated[Name, BeforeValidator(_as_mixture)] = SELF
+    """Local files, a hub dataset, self for text that the source model writes, or a mixture: web/=3,code/=1."""
     tokens: Count | None = None
     """The budget, such as 500M or 2e9."""
     pretrain_tokens: Count | None = None
     """How many tokens the model was pre-trained on. Without --tokens, the budget is --fraction of it."""
     fraction: Share = 0.05
     """The share of --pretrain-tokens to train on."""
+    target_kl: Annotated[float, Field(gt=0)] | None = None
+    """Stop early, once the held-out KL divergence from the source is this low, in nats a token."""
     loss: Literal["distill", "ce"] = "distill"
     """distill learns from the source model's logits; ce is the paper's continued pre-training."""
-    weights: Literal["all", "blocks", "attention"] | None = None
-    """Which weights train: all, blocks (all but the embeddings) or attention (default: blocks, or all with ce)."""
+    weights: Weights | None = None
+    """What trains: all, blocks (all but the embeddings), attention or lora (default: blocks, or all with ce)."""
+    lora_rank: Count = 64
+    """With --weights lora, the adapters' rank. K and V train in full."""
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
     seq_len: Annotated[Count, Field(ge=2)] | None = None
@@ -97,6 +106,10 @@ class TrainSettings(Tracked):
     """Tokens per optimiser step, over all processes (default: from the budget)."""
     micro_batch_tokens: Count = 4096
     """The most tokens that one process runs at once, in whole sequences. Lower it to save memory."""
+    activation_checkpointing: Literal["auto", "always", "never"] = "auto"
+    """Recompute each block in the backward pass to save memory. auto does so only if the activations won't fit."""
+    compile: bool = False
+    """Compile the blocks with torch.compile. That takes a minute or two, and speeds up long runs on GPUs."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """The peak learning rate (default: from the size of the weights, and how much there is to recover)."""
     save_every: Count = 200
@@ -110,8 +123,16 @@ class TrainSettings(Tracked):
             raise ValueError("set a budget: --tokens, or --pretrain-tokens to train on --fraction of them")
         return self
 
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.target_kl and self.loss != "distill":
+            raise ValueError("--target-kl needs --loss distill, which measures the divergence")
+        if "lora_rank" in self.model_fields_set and self.weights != "lora":
+            raise ValueError("--lora-rank needs --weights lora")
+        return self
+
     @property
-    def trained_weights(self) -> str:
+    def trained_weights(self) -> Weights:
         return self.weights or ("all" if self.loss == "ce" else "blocks")
 
     @property

@@ -1,4 +1,5 @@
 import bz2
+import copy
 import gzip
 import json
 import lzma
@@ -63,7 +64,8 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
         ("a.txt", "text".encode("utf-16"), "not UTF-8"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
-        ("a.jsonl", b'{"body": "a"}', 'needs a "text" field, but it has body'),
+        ("a.jsonl", b'{"body": "a"}', 'needs a "text" or "messages" field, but it has body'),
+        ("a.jsonl", b'{"messages": ["a"]}', 'line 1: "messages" must be a list of objects'),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "truncated"),
         ("a.parquet", b"PAR1", "truncated"),
         ("a.docx", b"PK", "format of a.docx is unknown"),
@@ -99,10 +101,26 @@ def test_identity_follows_the_content(corpus):
 
 
 def test_held_out_documents_never_return_even_as_duplicates():
-    held_out, rest = hold_out(tokenised(tiny.sentences(2000) * 2, tiny.tokenizer()), "data")
-    assert held_out and not {doc.tobytes() for doc in held_out} & {doc.tobytes() for doc in rest}
+    split = hold_out(tokenised(tiny.sentences(2000) * 2, tiny.tokenizer()), "data")
+    assert split.held_out and not {doc.tobytes() for doc in split.held_out} & {doc.tobytes() for doc in split.rest}
 
 
 def test_one_long_document_is_split_between_held_out_and_training():
-    held_out, rest = hold_out(iter([np.arange(1000, dtype=np.int32)]), "data")
-    assert [doc.tolist() for doc in (*held_out, *rest)] == [list(range(100)), list(range(100, 1000))]
+    split = hold_out(iter([np.arange(1000, dtype=np.int32)]), "data")
+    assert [doc.tolist() for doc in (*split.held_out, *split.rest)] == [list(range(100)), list(range(100, 1000))]
+
+
+@pytest.mark.parametrize("name", ["chat.jsonl", "chat.parquet"])
+def test_chats_go_through_the_models_template_and_gain_no_other_special_tokens(name, tmp_path):
+    records = [{"messages": [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]}]
+    tiny.write_jsonl(tmp_path / "chat.jsonl", records)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "chat.parquet")
+    tokenizer = copy.deepcopy(tiny.tokenizer(bos=True))
+    with pytest.raises(UserError, match="no chat template"):
+        next(tokenised(documents(name), tokenizer))
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    (ids,) = tokenised(documents(name), tokenizer)
+    assert tokenizer.decode(ids) == "<|endoftext|><user>the cat<assistant>a dog"
+    tokenizer.chat_template = "{{ raise_exception('Roles must alternate') }}"
+    with pytest.raises(UserError, match="Roles must alternate"):
+        next(tokenised(documents(name), tokenizer))

@@ -21,7 +21,10 @@ def test_positions_restart_and_labels_stop_at_each_document(tmp_path):
 
 def test_each_epoch_covers_the_store_once_in_its_own_order(tmp_path):
     store = store_of(tmp_path, range(64))
-    first, second = (store.shuffled(range(n, n + 16), 4, seed=0).token_ids.tolist() for n in (0, 16))
+    first, second = (
+        [i for n in range(start, start + 16) for i in store.shuffled(n, 4, seed=0).token_ids.tolist()]
+        for start in (0, 16)
+    )
     assert sorted(first) == sorted(second) == list(range(64))
     assert first != second
 

@@ -1,49 +1,165 @@
-"""Real launches through Accelerate."""
+"""Real launches through Accelerate, with the launcher configs that are shipped."""
 
 import os
-import signal
+import socket
+import subprocess
+import sys
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import tiny
+from tests.training.runs import column
 from uptrain.cli import main
+from uptrain.convert import convert
+from uptrain.errors import UserError
+from uptrain.hardware import best_device, has_fast_bfloat16
+from uptrain.settings import ConvertSettings
+from uptrain.training.launch import join_processes
 from uptrain.training.metrics import read_metrics
 
-
-def arguments(model, data, out, steps):
-    sizes = f"--tokens {96 * steps} --seq-len 32 --batch-tokens 96 --save-every 5 --learning-rate 1e-3"
-    return ["--model", str(model), "--data", str(data), "--out", out, *sizes.split()]
-
-
-def finish(process):
-    printed, logged = process.communicate(timeout=300)
-    assert process.returncode == 0, logged
-    return printed, logged
+STEPS = 30
+ROUNDING = 2e-2 if has_fast_bfloat16(best_device()) else 1e-3
+SCRIPT = tiny.ROOT / "uptrain/train.py"
+ON_CPU = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def kill_once_saved(process, save):
-    while not save.exists():
-        assert process.poll() is None, process.communicate()[1]
-        time.sleep(0.005)
-    os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    """Tied embeddings that train; 3 sequences a step, which 2 processes can't share evenly; about 8 steps an epoch."""
+    folder = tmp_path_factory.mktemp("launches")
+    source = tiny.save(tiny.model(tie_word_embeddings=True), folder / "source")
+    model = convert(ConvertSettings(model=source, groups=2, out=folder / "converted")).out
+    data = tiny.write_jsonl(folder / "data.jsonl", [{"text": text} for text in tiny.sentences(37)])
+    sizes = f"--tokens {96 * STEPS} --seq-len 32 --batch-tokens 96 --micro-batch-tokens 32 --save-every 5"
+    return ["--model", str(model), "--data", str(data), "--weights", "all", *sizes.split()]
 
 
-def test_two_processes_match_one(converted, corpus, tmp_path):
-    printed, logged = finish(tiny.launch(2, *arguments(converted, corpus, "two", 8)))
-    assert "on 2 cpu process(es)" in logged
-    assert printed.count("Held-out perplexity") == 1
-    assert main(["train", *arguments(converted, corpus, "one", 8)]) == 0
-    for one, two in zip(read_metrics(tmp_path / "one")[1:], read_metrics(tmp_path / "two")[1:], strict=True):
-        assert two["learning_rate"] == one["learning_rate"]
-        assert (two["loss"], two["gradient_norm"]) == pytest.approx((one["loss"], one["gradient_norm"]), rel=1e-2)
+@pytest.fixture(scope="module")
+def sharded(options, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sharded") / "out"
+    assert "2 cpu processes with FSDP2 in 2 shards" in finish(launch(two("fsdp"), *options, "--out", out))
+    return out
 
 
-def test_a_killed_launch_resumes_to_identical_weights(converted, corpus, tmp_path):
-    killed = arguments(converted, corpus, "killed", 40)
-    kill_once_saved(tiny.launch(1, *killed), tmp_path / "killed.partial/step-10")
-    assert not (tmp_path / "killed").exists()
-    assert "Resuming from step" in finish(tiny.launch(1, *killed))[1]
-    finish(tiny.launch(1, *arguments(converted, corpus, "straight", 40)))
-    tiny.assert_same_weights(tmp_path / "killed", tmp_path / "straight")
+def start(*command):
+    return subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        # With WANDB_SERVICE, a killed run would live on in this process's W&B service.
+        env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | ON_CPU,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def launch(launcher_options, *arguments):
+    return start("-m", "accelerate.commands.launch", *launcher_options, SCRIPT, *arguments)
+
+
+def two(config):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
+    return ["--config_file", tiny.ROOT / f"recipes/accelerate/{config}.yaml", "--num_processes", 2, *address]
+
+
+def finish(process, status=0):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for_step(process, step):
+    while len(read_metrics(Path("out.partial"))) <= step:
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.002)
+
+
+def alone(*arguments, out="alone"):
+    assert main(["train", *arguments, "--out", out]) == 0
+    return Path(out)
+
+
+def assert_same_course(first, second):
+    assert column(first, "learning_rate") == column(second, "learning_rate")
+    for name in ("loss", "gradient_norm", "held_out_loss"):
+        assert column(first, name) == pytest.approx(column(second, name), rel=ROUNDING)
+    assert tiny.weights(first).keys() == tiny.weights(second).keys()
+    assert (tiny.logits(first) - tiny.logits(second)).abs().mean() < 0.01
+
+
+def test_one_process_ddp_and_fsdp_agree(options, sharded):
+    output = finish(launch(two("ddp"), *options, "--out", "ddp"))
+    assert "2 cpu processes with DDP" in output and output.count("Held-out perplexity") == 1
+    expected = alone(*options)
+    for out in (Path("ddp"), sharded):
+        assert_same_course(out, expected)
+        model = tiny.load(out)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_two_machines_shard_lora_with_shared_frozen_weights_and_recomputation(options):
+    options = [*options, "--weights", "lora", "--lora-rank", "3", "--activation-checkpointing", "always"]
+    machines = [*two("hybrid"), "--num_machines", 2]
+    machines += ["--parallelism_config_dp_replicate_size", 1, "--parallelism_config_dp_shard_size", 2]
+    launchers = [launch([*machines, "--machine_rank", rank], *options, "--out", "out") for rank in (0, 1)]
+    first, _ = map(finish, launchers)
+    assert "FSDP2 in 2 shards" in first
+    assert_same_course(Path("out"), alone(*options))
+
+
+def test_sigkill_in_the_second_epoch_resumes_to_identical_weights(options, sharded):
+    launcher = launch(two("fsdp"), *options, "--out", "out")
+    wait_for_step(launcher, 12)
+    for process in [*psutil.Process(launcher.pid).children(recursive=True), launcher]:
+        process.kill()
+    assert "the budget repeats them 3." in finish(launcher, status=-9)
+    assert len(list(Path("out.partial/step-10").glob("*.distcp"))) == 2
+    assert "Resuming from step" in finish(launch(two("fsdp"), *options, "--out", "out"))
+    tiny.assert_same_weights(Path("out"), sharded)
+
+
+def test_sigkill_in_the_middle_of_a_save_resumes_to_identical_weights(options):
+    program = """
+import os, sys
+from uptrain.cli import main
+
+def kill_during_the_second_save(event, arguments):
+    if event == "open" and ".metadata" in str(arguments[0]) and os.path.exists("out.partial/step-5"):
+        os.kill(os.getpid(), 9)
+
+sys.addaudithook(kill_during_the_second_save)
+main(sys.argv[1:])
+"""
+    finish(start("-c", program, "train", *options, "--out", "out"), status=-9)
+    assert list(Path("out.partial/saving").glob("*.distcp"))
+    tiny.assert_same_weights(alone(*options, out="out"), alone(*options))
+    assert column(Path("out"), "step") == list(range(STEPS + 1))
+
+
+def test_sigterm_saves_and_two_processes_resume_as_one(options, sharded, capsys):
+    launcher = launch(two("fsdp"), *options, "--save-every", 1000, "--out", "out")
+    wait_for_step(launcher, 3)
+    launcher.terminate()
+    assert "Stopped by SIGTERM" in finish(launcher, status=143)
+    assert_same_course(alone(*options, out="out"), sharded)
+    assert "Resuming from step" in capsys.readouterr().err
+
+
+def test_a_launch_that_starts_fewer_processes_than_asked_is_an_error(options):
+    output = finish(launch(["--quiet", "--cpu", "--num_processes", 2], *options, "--out", "out"), status=1)
+    assert "Accelerate started one" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("ACCELERATE_USE_DEEPSPEED", "true"), ("FSDP_OFFLOAD_PARAMS", "true"), ("PARALLELISM_CONFIG_TP_SIZE", "2")],
+)
+def test_schemes_that_would_be_ignored_are_refused(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match="not supported"):
+        join_processes()

@@ -7,7 +7,8 @@ from tests import tiny
 from uptrain.data.store import TokenStore, write_store
 from uptrain.training import losses
 from uptrain.training.attention import PACKED_ATTENTION
-from uptrain.training.losses import Predictions, SummedLoss
+from uptrain.training.losses import Predictions
+from uptrain.training.pair import Pair
 
 DOCUMENTS = [np.random.default_rng(length).integers(tiny.VOCABULARY, size=length) for length in (5, 40, 1, 14)]
 
@@ -35,14 +36,14 @@ def test_packed_documents_give_the_logits_of_separate_ones(family, batch):
 @pytest.mark.parametrize("distill", [True, False])
 @pytest.mark.parametrize("family", ["llama", "phi", "cohere"])
 def test_chunked_losses_and_gradients_equal_the_plain_ones(family, distill, batch, monkeypatch):
-    monkeypatch.setitem(losses._LOGITS_PER_CHUNK, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setitem(losses._TOKENS_PER_CHUNK, "cpu", 7)
     student, teacher = tiny.model(family), tiny.model(family, seed=1).requires_grad_(False)
     predicted, wanted = separate_logits(student).log_softmax(-1), separate_logits(teacher).softmax(-1)
     if distill:
         plain = functional.kl_div(predicted, wanted, reduction="sum")
     else:
         plain = functional.nll_loss(predicted, batch.labels, reduction="sum")
-    chunked = SummedLoss(student)(batch, Predictions.of(teacher, batch) if distill else None)
+    chunked = Pair(student, teacher if distill else None, torch.float32)(batch)
     torch.testing.assert_close(chunked, plain, rtol=1e-4, atol=0)
     gradients = [torch.autograd.grad(loss / 60, list(student.parameters())) for loss in (chunked, plain)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)

@@ -1,36 +1,21 @@
 import json
+import random
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests import tiny
+from tests.training.runs import column, run
 from uptrain.convert import convert
 from uptrain.errors import UserError
 from uptrain.settings import ConvertSettings, TrainSettings
-from uptrain.training import train
 from uptrain.training.metrics import read_metrics
-from uptrain.training.schedule import Schedule, usual_learning_rate
-from uptrain.training.trainer import Trainer
-
-
-def run(model, data, out="out", **options):
-    options = {"tokens": 1280, "seq_len": 32, "batch_tokens": 128, "learning_rate": 3e-3} | options
-    return train(TrainSettings(model=model, data=data, out=out, **options)).out
-
-
-def interrupt(monkeypatch, at, *arguments, **options):
-    real = Trainer.step
-
-    def step(self, number):
-        if number == at:
-            raise KeyboardInterrupt
-        return real(self, number)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", step)
-        run(*arguments, **options)
+from uptrain.training.optimizer import usual_learning_rate
+from uptrain.training.schedule import Schedule
 
 
 @pytest.mark.parametrize(("loss", "measure"), [("distill", "held_out_kl"), ("ce", "held_out_loss")])
@@ -59,12 +44,6 @@ def test_the_default_rate_is_lower_for_a_close_model_unless_batches_are_large():
     assert far == close_in_large_batches == pytest.approx(4 * close, rel=0.05)
 
 
-def test_a_resumed_run_finds_the_same_default_rate(converted, corpus, monkeypatch):
-    interrupt(monkeypatch, 7, converted, corpus, save_every=3, learning_rate=None)
-    resumed, straight = (run(converted, corpus, out, learning_rate=None) for out in ("out", "straight"))
-    tiny.assert_same_weights(resumed, straight)
-
-
 def test_self_needs_no_data(converted):
     first, *_, last = read_metrics(run(converted, "self"))
     assert last["held_out_kl"] < first["held_out_kl"]
@@ -91,45 +70,53 @@ def test_the_output_keeps_config_side_files_dtype_and_tied_embeddings(stored_twi
     assert [stage["command"] for stage in stages] == ["convert", "train"]
 
 
-def test_accumulation_does_not_change_the_losses(converted, corpus):
-    whole, parts = run(converted, corpus, "whole"), run(converted, corpus, "parts", micro_batch_tokens=32)
-    losses = [[metrics["loss"] for metrics in read_metrics(out)[1:]] for out in (whole, parts)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+@pytest.mark.parametrize(
+    "option", [{"micro_batch_tokens": 32}, {"activation_checkpointing": "always"}, {"compile": True}], ids=str
+)
+def test_options_for_speed_and_memory_do_not_change_the_losses(option, converted, corpus, monkeypatch):
+    # The graphs are captured as usual, but run without a C++ compiler.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        plain, changed = run(converted, corpus, "plain"), run(converted, corpus, "changed", **option)
+    assert column(changed, "loss") == pytest.approx(column(plain, "loss"), rel=5e-3)
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_an_interrupted_run_resumes_to_the_same_weights(damaged, converted, corpus, tmp_path, monkeypatch, caplog):
-    interrupt(monkeypatch, 7, converted, corpus, save_every=3)
-    assert not (tmp_path / "out").exists()
-    if damaged:
-        next((tmp_path / "out.partial/step-6").glob("*.distcp")).write_bytes(b"")
-    resumed = run(converted, corpus, save_every=3)
-    assert f"Resuming from step {3 if damaged else 6}." in caplog.text
-    tiny.assert_same_weights(resumed, run(converted, corpus, "straight"))
-    assert [metrics["step"] for metrics in read_metrics(resumed)] == list(range(11))
-    assert not (tmp_path / "out.partial").exists()
+def test_blocks_are_recomputed_by_default_only_when_memory_is_short(converted, corpus, monkeypatch, caplog):
+    run(converted, corpus, "roomy", tokens=128)
+    assert "activation checkpointing" not in caplog.text
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=500_000))
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (-(2**40), 0))
+    run(converted, corpus, "short", tokens=128)
+    assert "with activation checkpointing" in caplog.text
 
 
-def test_resuming_with_other_settings_is_refused_and_loses_nothing(converted, corpus, tmp_path, monkeypatch):
-    interrupt(monkeypatch, 4, converted, corpus, save_every=3)
-    with pytest.raises(UserError, match="seed was 0, now 1"):
-        run(converted, corpus, seed=1)
-    assert (tmp_path / "out.partial/step-3").exists()
+def test_lora_is_merged_into_a_stock_checkpoint_that_scores_as_it_did_in_training(source, converted, corpus):
+    out = run(converted, corpus, weights="lora", lora_rank=2)
+    before, after = tiny.weights(converted), tiny.weights(out)
+    ranks = {
+        name.split(".")[-2]: torch.linalg.matrix_rank(after[name] - before[name], rtol=1e-3).item()
+        for name in before
+        if before[name].dim() == 2
+    }
+    assert min(ranks.pop("k_proj"), ranks.pop("v_proj")) > 2
+    assert (ranks.pop("embed_tokens"), ranks.pop("lm_head")) == (0, 0)
+    assert set(ranks.values()) == {2}
+    first, last = column(out, "held_out_kl")
+    assert last < 0.9 * first
+    assert column(run(out, corpus, "again", tokens=128), "held_out_kl")[0] == pytest.approx(last, rel=5e-3)
 
 
-def test_a_finished_run_is_neither_repeated_nor_overwritten(converted, corpus):
-    weights = run(converted, corpus) / "model.safetensors"
-    written = weights.stat().st_mtime_ns
-    run(converted, corpus)
-    with pytest.raises(UserError, match="already exists"):
-        run(converted, corpus, seed=1)
-    assert weights.stat().st_mtime_ns == written
+def test_target_kl_stops_the_run_as_soon_as_it_is_met(converted, corpus, monkeypatch):
+    monkeypatch.setattr("uptrain.training.schedule._FEWEST_TOKENS_UNVALIDATED", 256)
+    divergences = column(run(converted, corpus, "whole"), "held_out_kl")
+    assert column(run(converted, corpus, "early", target_kl=divergences[2]), "tokens")[-1] == 512
+    tiny.assert_same_weights(run(converted, corpus, "at once", target_kl=2 * divergences[0]), converted)
 
 
-def test_a_diverging_run_writes_no_checkpoint(converted, corpus, tmp_path):
-    with pytest.raises(UserError, match="not finite"):
-        run(converted, corpus, learning_rate=1e30)
-    assert not (tmp_path / "out").exists()
+def test_each_step_is_measured_and_the_kernel_is_named(converted, corpus, caplog):
+    _, *steps = read_metrics(run(converted, corpus))
+    assert all(step[name] > 0 for step in steps for name in ("gradient_norm", "tokens_per_second", "mfu"))
+    assert "Attention runs on" in caplog.text
 
 
 def test_a_moved_source_is_named_with_teacher(source, converted, corpus, tmp_path):
@@ -151,11 +138,6 @@ def test_empty_data_is_refused_before_any_work(converted, tmp_path):
     assert not list(tmp_path.glob("out*"))
 
 
-def test_repeating_the_data_is_announced(converted, tmp_path, caplog):
-    run(converted, tiny.write_jsonl(tmp_path / "few.jsonl", [{"text": text} for text in tiny.sentences(9)]))
-    assert "the budget repeats them" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("budget", "tokens"),
     [
@@ -170,3 +152,13 @@ def test_the_schedule_spends_the_budget_and_no_more(budget, tokens):
     assert tokens - schedule.batch_tokens < schedule.tokens <= tokens
     rates = [schedule.share_of_peak(step) for step in range(schedule.steps)]
     assert max(rates) == 1 and 0 < rates[-1] < 0.01 * max(rates)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_processes_get_equally_many_micro_batches_and_cover_the_step_once(seed):
+    sequences, processes, size = (random.Random(f"{seed}{n}").randint(1, 12) for n in range(3))
+    schedule = Schedule(seq_len=8, sequences_per_step=sequences, steps=9)
+    shares = [schedule.micro_batches(3, rank, processes, 8 * size) for rank in range(processes)]
+    assert len(set(map(len, shares))) == 1
+    assert max(len(batch) for share in shares for batch in share) <= size
+    assert sorted(n for share in shares for batch in share for n in batch) == list(schedule.sequences(3))

@@ -90,13 +90,13 @@ class BlockwiseModel:
         return self.checkpoint.parameters * dtype.itemsize < room
 
     @contextmanager
-    def whole(self, dtype: torch.dtype) -> Iterator[PreTrainedModel]:
-        """The complete model. Unless its blocks fit easily, each is read again for every call."""
-        fits = self.fits(dtype)
+    def whole(self, dtype: torch.dtype, keep: bool = True) -> Iterator[PreTrainedModel]:
+        """The complete model. Unless its blocks fit easily and are to be kept, each is read again for every call."""
+        fits = keep and self.fits(dtype)
 
         def stand_in(layer: int) -> nn.Module:
             def load() -> nn.Module:
-                return self.block(layer, dtype_of=lambda _: dtype)
+                return self.block(layer, dtype_of=lambda name: torch.float32 if "norm" in name else dtype)
 
             # Weights that need no conversion stay views of the file, which cost nothing to keep.
             if fits or (self.device.type == "cpu" and dtype == self.checkpoint.dtype):

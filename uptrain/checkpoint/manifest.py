@@ -32,11 +32,15 @@ class Stage(BaseModel):
     command: str
     settings: dict[str, Any]
     data: str | None = None
-    """Identifies the source of the text."""
+    """Identifies the source of the text, or each of a mixture's on a line of its own."""
     data_fingerprint: str | None = None
     """SHA-256 of the tokens that were taken from it."""
     results: dict[str, Any] = {}
     versions: dict[str, str] = Field(default_factory=library_versions)
+
+    @property
+    def data_sources(self) -> list[str]:
+        return (self.data or "").splitlines()
 
 
 class Manifest(BaseModel):

@@ -12,7 +12,10 @@ from fsspec.utils import infer_compression
 
 from uptrain.errors import UserError, one_line
 
-TEXT_FIELD = "text"
+Chat = list[dict[str, Any]]
+Document = str | Chat
+
+TEXT_FIELD, CHAT_FIELD = "text", "messages"
 MAX_LINE_CHARACTERS = 100_000_000
 # Plain text has no document boundaries, so it is cut at the first line end after this many characters.
 _PLAIN_DOCUMENT_CHARACTERS = 32_000
@@ -29,14 +32,11 @@ def format_of(file: Path) -> str | None:
     return _FORMATS.get(Path(Path(name).stem if infer_compression(name) else name).suffix)
 
 
-def read_documents(file: Path) -> Iterator[str]:
-    """The file's documents, without the empty ones."""
+def read_documents(file: Path) -> Iterator[Document]:
     kind = format_of(file)
     if kind == "json lines":
-        texts: Iterator[str] = (text_of(record, where) for where, record in read_records(file))
-    else:
-        texts = _parquet(file) if kind == "parquet" else _plain(file)
-    return (text for text in texts if text.strip())
+        return (document_of(record, where) for where, record in read_records(file))
+    return _parquet(file) if kind == "parquet" else _plain(file)
 
 
 def read_lines(file: Path) -> Iterator[str]:
@@ -64,14 +64,20 @@ def read_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield where, record
 
 
-def text_of(record: dict[str, Any], where: str) -> str:
-    if TEXT_FIELD not in record:
-        raise UserError(f'{where}: each record needs a "{TEXT_FIELD}" field, but it has {", ".join(record) or "none"}.')
-    text = record[TEXT_FIELD]
+def document_of(record: dict[str, Any], where: str) -> Document:
+    if TEXT_FIELD not in record and CHAT_FIELD not in record:
+        raise UserError(
+            f'{where}: each record needs a "{TEXT_FIELD}" or "{CHAT_FIELD}" field, '
+            f"but it has {', '.join(record) or 'none'}."
+        )
+    if chat := record.get(CHAT_FIELD):
+        if not isinstance(chat, list) or not all(isinstance(turn, dict) and "role" in turn for turn in chat):
+            raise UserError(f'{where}: "{CHAT_FIELD}" must be a list of objects, each with a "role" and "content".')
+        return chat
+    text = record.get(TEXT_FIELD)
     if text is not None and not isinstance(text, str):
         raise UserError(f'{where}: "{TEXT_FIELD}" must be a string, not {type(text).__name__}.')
-    # JSON can hold half of a surrogate pair, which tokenizers reject.
-    return (text or "").encode(errors="replace").decode()
+    return text or ""
 
 
 @contextmanager
@@ -101,9 +107,9 @@ def _plain(file: Path) -> Iterator[str]:
     yield "".join(lines).rstrip("\n")
 
 
-def _parquet(file: Path) -> Iterator[str]:
+def _parquet(file: Path) -> Iterator[Document]:
     with _opened(file, "rb") as stream:
         table = pyarrow.parquet.ParquetFile(stream)
-        columns = [TEXT_FIELD] if TEXT_FIELD in table.schema_arrow.names else None
+        columns = [name for name in (TEXT_FIELD, CHAT_FIELD) if name in table.schema_arrow.names] or None
         for batch in table.iter_batches(batch_size=256, columns=columns):
-            yield from (text_of(record, str(file)) for record in batch.to_pylist())
+            yield from (document_of(record, str(file)) for record in batch.to_pylist())

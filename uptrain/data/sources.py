@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from uptrain.data.files import KNOWN_SUFFIXES, format_of, read_documents, text_of
+from uptrain.data.files import KNOWN_SUFFIXES, Document, document_of, format_of, read_documents
 from uptrain.errors import UserError, one_line
 from uptrain.settings import SELF
 
@@ -18,10 +18,10 @@ _OPEN_FILES = 32
 _IDENTIFYING_BYTES = 2**30
 
 
-def documents(data: str) -> Iterator[str]:
+def documents(data: str) -> Iterator[Document]:
     """The documents of DATA, always in the same order. A source that is missing or empty fails at the call."""
     files = local_files(data)
-    stream = _interleaved(files) if files else _from_hub(data)
+    stream = _interleaved(files) if files else _without_empty(_from_hub(data))
     first = next(stream, None)
     if first is None:
         raise UserError(f"{data} is empty: it holds no text.")
@@ -67,9 +67,13 @@ def _holds_data(file: Path) -> bool:
     return format_of(file) is not None and not describes_data
 
 
-def _interleaved(files: list[Path]) -> Iterator[str]:
+def _without_empty(stream: Iterator[Document]) -> Iterator[Document]:
+    return (document for document in stream if not isinstance(document, str) or document.strip())
+
+
+def _interleaved(files: list[Path]) -> Iterator[Document]:
     """Take documents from the files in turn, so that a budget smaller than the corpus samples all of it."""
-    waiting = map(read_documents, random.Random(0).sample(files, len(files)))
+    waiting = (_without_empty(read_documents(file)) for file in random.Random(0).sample(files, len(files)))
     reading = deque(islice(waiting, _OPEN_FILES))
     while reading:
         reader = reading.popleft()
@@ -80,7 +84,7 @@ def _interleaved(files: list[Path]) -> Iterator[str]:
             yield text
 
 
-def _from_hub(data: str) -> Iterator[str]:
+def _from_hub(data: str) -> Iterator[Document]:
     import datasets
 
     parts = _HUB_DATASET.fullmatch(data)
@@ -89,7 +93,7 @@ def _from_hub(data: str) -> Iterator[str]:
         records = datasets.load_dataset(
             parts["path"], parts["name"] or None, split=parts["split"] or "train", streaming=True
         )
-        yield from (text for record in records if (text := text_of(record, data)).strip())
+        yield from (document_of(record, data) for record in records)
     except UserError:
         raise
     except Exception as error:  # Network, authentication and format errors share no base class.

@@ -28,6 +28,12 @@ class Packed:
     labels: Tensor
     """The next token, or NO_LABEL where that belongs to another document."""
 
+    @classmethod
+    def joined(cls, parts: "list[Packed]") -> "Packed":
+        return cls(
+            *map(torch.cat, zip(*((part.token_ids, part.positions, part.labels) for part in parts), strict=True))
+        )
+
     def to(self, device: torch.device) -> "Packed":
         return Packed(self.token_ids.to(device), self.positions.to(device), self.labels.to(device))
 
@@ -53,11 +59,11 @@ class TokenStore:
     def __len__(self) -> int:
         return len(self._marked)
 
-    def shuffled(self, sequences: range, length: int, seed: int) -> Packed:
-        """Sequences of an endless stream in which each pass over the store has its own order."""
+    def shuffled(self, sequence: int, length: int, seed: int) -> Packed:
+        """One sequence of an endless stream in which each pass over the store has its own order."""
         per_epoch = -(-len(self) // length)
-        starts = [_order(per_epoch, seed, n // per_epoch)[n % per_epoch] * length for n in sequences]
-        return self.packed(starts, length)
+        epoch, place = divmod(sequence, per_epoch)
+        return self.packed([_order(per_epoch, seed, epoch)[place] * length], length)
 
     def packed(self, starts: Iterable[int], length: int) -> Packed:
         """A sequence that passes the end of the store continues at its start."""
@@ -70,6 +76,6 @@ class TokenStore:
         return Packed(*(torch.from_numpy(rows.flatten()) for rows in (ids[:, :-1], positions[:, :-1], labels)))
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)
 def _order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(size)

@@ -1,13 +1,16 @@
 """Tokenise documents, and set some aside."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from uptrain.errors import UserError
+from uptrain.data.files import Document
+from uptrain.errors import UserError, one_line
 
 Tokens = NDArray[np.int32]
 
@@ -23,12 +26,26 @@ def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [tokenizer.bos_token_id] if tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id] else []
 
 
-def tokenised(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[Tokens]:
+def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
+    if not isinstance(document, str):
+        if not tokenizer.chat_template:
+            raise UserError("The data has chat records, but the model has no chat template. Give it plain text.")
+        try:
+            document = str(tokenizer.apply_chat_template(document, tokenize=False))
+        except (TemplateError, TypeError) as error:
+            raise UserError(f"The chat template refuses {str(document)[:100]}: {one_line(error)}") from None
+    # JSON can hold half of a surrogate pair, which tokenizers reject.
+    return document.encode(errors="replace").decode()
+
+
+def tokenised(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase) -> Iterator[Tokens]:
     opening = opening_ids(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for batch in _batches(texts):
-        for ids in tokenizer(batch, add_special_tokens=False, verbose=False).input_ids:
-            yield np.array([*opening, *ids, *closing], dtype=np.int32)
+    for batch in _batches(documents, tokenizer):
+        encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
+        for ids, (_, is_chat) in zip(encoded, batch, strict=True):
+            # A chat template writes its own special tokens.
+            yield np.array(ids if is_chat else [*opening, *ids, *closing], dtype=np.int32)
 
 
 def take(documents: Iterator[Tokens], tokens: int) -> Iterator[Tokens]:
@@ -38,11 +55,20 @@ def take(documents: Iterator[Tokens], tokens: int) -> Iterator[Tokens]:
         yield document
 
 
-def hold_out(documents: Iterator[Tokens], name: str) -> tuple[list[Tokens], Iterator[Tokens]]:
-    """Split into held-out documents and the rest, from which their duplicates are dropped.
+@dataclass(frozen=True)
+class Split:
+    held_out: list[Tokens]
+    rest: Iterator[Tokens]
+    barred: set[bytes]
+    """The documents that were held out, whole or in part. No copy of them is in `rest`."""
 
-    The split depends on the data alone, so what `convert` holds out is what `train` holds out.
-    """
+
+def without(barred: set[bytes], documents: Iterator[Tokens]) -> Iterator[Tokens]:
+    return (document for document in documents if document.tobytes() not in barred)
+
+
+def hold_out(documents: Iterator[Tokens], name: str) -> Split:
+    """The split depends on the data alone, so what `convert` holds out is what `train` holds out."""
     head = list({doc.tobytes(): doc for doc in take(documents, _HELD_OUT_ONE_IN * HELD_OUT_TOKENS)}.values())
     size = sum(map(len, head))
     if size < MIN_TOKENS:
@@ -50,23 +76,26 @@ def hold_out(documents: Iterator[Tokens], name: str) -> tuple[list[Tokens], Iter
     wanted = min(HELD_OUT_TOKENS, size // _HELD_OUT_ONE_IN)
     rest = iter(head)
     held_out = list(take(rest, wanted))
-    seen = {document.tobytes() for document in held_out}
+    barred = {document.tobytes() for document in held_out}
     # One long document may be most of the data, so the part of it that isn't needed goes back.
     spare = sum(map(len, held_out)) - wanted
     returned = []
     if spare > wanted:
         held_out[-1], tail = np.split(held_out[-1], [-spare])
         returned.append(tail)
-    return held_out, chain(returned, rest, (doc for doc in documents if doc.tobytes() not in seen))
+    return Split(held_out, chain(returned, rest, without(barred, documents)), barred)
 
 
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
+def _batches(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[tuple[str, bool]]]:
+    """Pieces of text, each with whether it is from a chat."""
+    batch: list[tuple[str, bool]] = []
     size = 0
-    for text in texts:
+    for document in documents:
+        text = rendered(document, tokenizer)
         for start in range(0, len(text), _PIECE_CHARACTERS):
-            batch.append(text[start : start + _PIECE_CHARACTERS])
-            size += len(batch[-1])
+            piece = text[start : start + _PIECE_CHARACTERS]
+            batch.append((piece, not isinstance(document, str)))
+            size += len(piece)
             if size >= _PIECE_CHARACTERS:
                 yield batch
                 batch, size = [], 0

@@ -11,7 +11,7 @@ from uptrain.checkpoint.manifest import read_manifest
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data.generated import generate_documents
 from uptrain.data.sources import data_identity, documents
-from uptrain.data.tokens import hold_out, tokenised
+from uptrain.data.tokens import hold_out, rendered, tokenised
 from uptrain.errors import UserError
 from uptrain.evaluation.sets import wikitext
 from uptrain.hardware import best_device, inference_dtype
@@ -41,12 +41,14 @@ def perplexity_texts(settings: EvalSettings, checkpoints: list[Checkpoint]) -> t
         written = generate_documents(writer, tokenizer, settings.windows * window, window, "evaluation", settings.seed)
         return [tokenizer.decode(ids) for ids in written], "fresh text written by the first model"
     manifests = [read_manifest(checkpoint.location.folder) for checkpoint in checkpoints]
-    if data_identity(settings.text) in {stage.data for each in manifests if each for stage in each.stages}:
-        held_out, _ = hold_out(tokenised(documents(settings.text), tokenizer), settings.text)
+    seen = {source for each in manifests if each for stage in each.stages for source in stage.data_sources}
+    if data_identity(settings.text) in seen:
+        held_out = hold_out(tokenised(documents(settings.text), tokenizer), settings.text).held_out
         return [tokenizer.decode(np.concatenate(held_out))], f"the held-out part of {settings.text}"
     text = ""
     for document in documents(settings.text):
-        text += document if document.endswith("\n") else f"{document}\n\n"
+        piece = rendered(document, tokenizer)
+        text += piece if piece.endswith("\n") else f"{piece}\n\n"
         if len(text) >= characters:
             break
     return [text[:characters]], settings.text

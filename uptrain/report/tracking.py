@@ -1,6 +1,7 @@
 """W&B runs: online only when the user names a project, and never waiting at a login prompt."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 import wandb
 
 from uptrain.errors import UserError, one_line
+from uptrain.folders import write_atomically
 from uptrain.report.results import Results
 from uptrain.settings import Tracked
 
@@ -26,11 +28,17 @@ def require_login(project: str | None) -> None:
 
 @contextmanager
 def tracked_run(job: str, folder: Path, settings: Tracked) -> Iterator[wandb.Run]:
+    """A job that starts again in the same folder continues the same run."""
     (folder / "wandb").mkdir(exist_ok=True)
+    id_file, online = folder / "wandb" / "run-id", _goes_online(settings.wandb_project)
+    if not id_file.exists():
+        write_atomically(id_file, secrets.token_hex(6))
     try:
         run = wandb.init(
+            id=id_file.read_text(),
+            resume="allow" if online else None,  # Offline, `wandb sync` joins the pieces by their id.
             project=settings.wandb_project or "uptrain",
-            mode="online" if _goes_online(settings.wandb_project) else "offline",
+            mode="online" if online else "offline",
             dir=folder,
             job_type=job,
             config=settings.model_dump(mode="json"),

@@ -1,24 +1,69 @@
 """Attention over packed documents.
 
-Given a mask, transformers' own `sdpa` repeats K and V and loses the flash kernel. One causal call for each
-document needs no mask, so PyTorch's FlashAttention runs on grouped heads as they are.
+The flash-attn package takes the documents' boundaries. Without it, transformers' own `sdpa` would need a mask, and
+so repeat K and V and lose the flash kernel. One causal call for each document needs neither.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+
+from uptrain.checkpoint.config import Geometry
 
 PACKED_ATTENTION = "uptrain_packed"
+# Not cuDNN, which builds a new kernel for every length of document.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_WIDEST_FLASH_HEAD = 256
 
 
-def document_lengths(positions: Tensor) -> list[int]:
+@dataclass(frozen=True)
+class _Documents:
+    """As a bare list, the lengths would make torch.compile start again for each batch."""
+
+    lengths: list[int]
+
+
+def best_attention(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
+    """Its name for transformers."""
+    if device.type == "cuda" and dtype == torch.bfloat16 and geometry.head_dim <= _WIDEST_FLASH_HEAD:
+        if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
+            return "flash_attention_3"
+        if is_flash_attn_2_available():
+            return "flash_attention_2"
+    return PACKED_ATTENTION
+
+
+def kernel_name(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
+    """The kernel that runs. PyTorch is asked which of its own it picks for heads of this shape."""
+    if (attention := best_attention(device, dtype, geometry)) != PACKED_ATTENTION:
+        return f"the flash-attn package ({attention})"
+    query, key = (
+        torch.zeros(1, heads, 16, geometry.head_dim, dtype=dtype, device=device, requires_grad=True)
+        for heads in (geometry.heads, geometry.kv_heads)
+    )
+    with sdpa_kernel(_BACKENDS):
+        choice = torch._fused_sdp_choice(query, key, key, is_causal=True, enable_gqa=True)
+    return f"PyTorch's {SDPBackend(choice).name.lower()} kernel"
+
+
+def boundary_arguments(positions: Tensor, attention: str) -> dict[str, Any]:
+    """What the model must pass on to its attention, to keep the documents apart."""
     starts = (positions == 0).nonzero()[:, 0]
-    return starts.diff(append=starts.new_tensor([len(positions)])).tolist()
+    boundaries = functional.pad(starts, (0, 1), value=len(positions)).int()
+    lengths = boundaries.diff().tolist()
+    if attention == PACKED_ATTENTION:
+        return {"documents": _Documents(lengths)}
+    longest = max(lengths)
+    return {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": longest, "max_length_k": longest}
 
 
+@torch.compiler.disable
 def _packed_attention(
     module: nn.Module,
     query: Tensor,
@@ -26,20 +71,23 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    document_lengths: list[int],
+    documents: _Documents,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     outputs = []
-    for q, k, v in zip(*(heads.split(document_lengths, dim=2) for heads in (query, key, value)), strict=True):
-        mask, length = None, q.shape[2]
-        if sliding_window and length > sliding_window:
-            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - sliding_window)
-        output = functional.scaled_dot_product_attention(
-            q, k, v, attn_mask=mask, is_causal=mask is None, scale=scaling, enable_gqa=True
-        )
-        outputs.append(output.transpose(1, 2))
+    # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
+    pieces = (heads.to(value.dtype).split(documents.lengths, dim=2) for heads in (query, key, value))
+    with sdpa_kernel(_BACKENDS):
+        for q, k, v in zip(*pieces, strict=True):
+            mask, length = None, q.shape[2]
+            if sliding_window and length > sliding_window:
+                mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - sliding_window)
+            output = functional.scaled_dot_product_attention(
+                q, k, v, attn_mask=mask, is_causal=mask is None, scale=scaling, enable_gqa=True
+            )
+            outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 
 

@@ -1,66 +1,138 @@
-"""Prepare the tokens that a run trains on, and those it holds out."""
+"""The tokens that a run trains on, and those it holds out."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.data import parts
 from uptrain.data.generated import generate_documents
-from uptrain.data.sources import documents
-from uptrain.data.store import TokenStore, write_store
-from uptrain.data.tokens import HELD_OUT_TOKENS, Tokens, hold_out, take, tokenised
+from uptrain.data.mixture import Mixture
+from uptrain.data.parts import Cursor, Parts, write_part
+from uptrain.data.store import Packed, TokenStore, write_store
+from uptrain.data.tokens import HELD_OUT_TOKENS, Split, Tokens, hold_out, take, tokenised, without
+from uptrain.errors import UserError
 from uptrain.folders import staged
 from uptrain.hardware import best_device, inference_dtype
 from uptrain.progress import log, progress_bar
-from uptrain.settings import SELF, TrainSettings
+from uptrain.settings import SELF
 from uptrain.training.schedule import Schedule
 
+# The first, the one that the oldest save needs, the one in use and the one being written.
+_PARTS_ON_DISK = 4
 
-@dataclass(frozen=True)
+
 class Corpus:
-    training: TokenStore
-    held_out: TokenStore
+    """Every batch is a pure function of the seed and the step."""
 
-    @classmethod
-    def open(cls, folder: Path) -> "Corpus":
-        return cls(TokenStore(folder / "training"), TokenStore(folder / "held-out"))
+    def __init__(self, folder: Path, mixture: Mixture, schedule: Schedule, seed: int) -> None:
+        self.mixture, self.schedule = mixture, schedule
+        counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
+        self._sources = [Parts(folder / f"source-{n}", count, schedule.seq_len, seed) for n, count in enumerate(counts)]
+        self.held_out = [
+            batch
+            for source, tokens in zip(self._sources, mixture.counts(HELD_OUT_TOKENS), strict=True)
+            for batch in _sequences_of(TokenStore(source.folder / "held-out"), tokens, schedule.seq_len)
+        ]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(source.first.fingerprint for source in self._sources).encode()).hexdigest()
+
+    def prepare(self, step: int) -> None:
+        """Every process calls this before reading a step's sequences, so that all wait for streamed data alike."""
+        for source, start, stop in zip(self._sources, self._counts(step), self._counts(step + 1), strict=True):
+            source.prepare(range(start, stop))
+
+    def batch(self, sequences: Iterable[int]) -> Packed:
+        places = map(self.mixture.place, sequences)
+        return Packed.joined([self._sources[source].sequence(number) for source, number in places])
+
+    def discard_before(self, step: int) -> None:
+        for source, count in zip(self._sources, self._counts(step), strict=True):
+            source.discard_before(count)
+
+    @contextmanager
+    def streaming(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
+        """Tokenise the sources that are too large to store in this process, as training goes."""
+        streamed = {data: each for data, each in zip(self.mixture.sources, self._sources, strict=True) if each.streams}
+        barred = _barred(_splits(self.mixture, tokenizer)) if streamed else set()
+        with ExitStack() as stack:
+            for data, source in streamed.items():
+                log.info("%s is too large to store, so it is tokenised as training goes.", data)
+                stack.enter_context(source.writing(data, deepcopy(tokenizer), barred))
+            yield
+
+    def _counts(self, step: int) -> list[int]:
+        return self.mixture.counts(step * self.schedule.sequences_per_step)
+
+
+def corpus_bytes(mixture: Mixture, schedule: Schedule) -> int:
+    """The most disk that the tokens can take."""
+    return sum(4 * min(tokens, _PARTS_ON_DISK * parts.PART_TOKENS) for tokens in mixture.counts(schedule.tokens))
 
 
 def write_corpus(
     folder: Path,
-    settings: TrainSettings,
+    mixture: Mixture,
     schedule: Schedule,
+    seed: int,
     tokenizer: PreTrainedTokenizerBase,
     source: Checkpoint | None,
 ) -> None:
     """Read no further into the data than the budget reaches."""
+    splits = _splits(mixture, tokenizer)
+    counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
     with staged(folder, folder.parent) as staging:
-        if settings.data == SELF:
-            assert source
-            device = best_device()
-            writer = load_model(source, inference_dtype(source.dtype, device), device)
-            length, seed = schedule.seq_len, settings.seed
-            write_store(
-                staging / "held-out",
-                generate_documents(
-                    writer, tokenizer, min(HELD_OUT_TOKENS, schedule.tokens // 16 + length), length, "held out", seed
-                ),
-            )
-            write_store(
-                staging / "training", generate_documents(writer, tokenizer, schedule.tokens, length, "training", seed)
-            )
-            return
-        held_out, rest = hold_out(tokenised(documents(settings.data), tokenizer), settings.data)
-        write_store(staging / "held-out", held_out)
-        write_store(staging / "training", _with_progress(rest, schedule.tokens))
-    if (available := len(TokenStore(folder / "training"))) < schedule.tokens:
-        log.warning(
-            "%s has %s tokens to train on, so the budget repeats them %.1f times.",
-            *(settings.data, f"{available:,}", schedule.tokens / available),
-        )
+        for number, (data, count) in enumerate(zip(mixture.sources, counts, strict=True)):
+            own, needed = staging / f"source-{number}", max(1, count) * schedule.seq_len
+            own.mkdir()
+            if data == SELF:
+                assert source
+                _write_generated(own, source, tokenizer, needed, schedule.seq_len, seed)
+                continue
+            cursor, split = splits[data]
+            wanted = min(needed, parts.PART_TOKENS)
+            write_store(own / "held-out", split.held_out)
+            write_part(own, 0, _with_progress(without(_barred(splits), split.rest), wanted), cursor)
+            if not (own / "part-0/tokens.bin").stat().st_size:
+                raise UserError(f"All of {data} is in what another source holds out. Leave it out of the mixture.")
+            if (available := len(TokenStore(own / "part-0"))) < wanted:
+                log.warning(
+                    "%s has %s tokens to train on, so the budget repeats them %.1f times.",
+                    *(data, f"{available:,}", needed / available),
+                )
+
+
+def _splits(mixture: Mixture, tokenizer: PreTrainedTokenizerBase) -> dict[str, tuple[Cursor, Split]]:
+    cursors = [Cursor(data) for data in mixture.sources if data != SELF]
+    return {each.data: (each, hold_out(tokenised(each.to_the_end(), tokenizer), each.data)) for each in cursors}
+
+
+def _barred(splits: dict[str, tuple[Cursor, Split]]) -> set[bytes]:
+    """Sources can overlap, so what one holds out is barred from all."""
+    return {document for _, split in splits.values() for document in split.barred}
+
+
+def _write_generated(
+    folder: Path, source: Checkpoint, tokenizer: PreTrainedTokenizerBase, tokens: int, length: int, seed: int
+) -> None:
+    device = best_device()
+    writer = load_model(source, inference_dtype(source.dtype, device), device)
+    held_out_tokens = min(HELD_OUT_TOKENS, tokens // 16 + length)
+    write_store(folder / "held-out", generate_documents(writer, tokenizer, held_out_tokens, length, "held out", seed))
+    write_part(folder, 0, generate_documents(writer, tokenizer, tokens, length, "training", seed), None)
+
+
+def _sequences_of(store: TokenStore, tokens: int, length: int) -> list[Packed]:
+    tokens = min(max(2, tokens), len(store))
+    length = min(length, tokens)
+    return [store.packed([start], length) for start in range(0, tokens - length + 1, length)]
 
 
 def _with_progress(stream: Iterator[Tokens], tokens: int) -> Iterator[Tokens]:

@@ -4,38 +4,40 @@ import os
 import shlex
 import shutil
 import time
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate import Accelerator
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.config import Geometry
-from uptrain.checkpoint.loading import load_model, load_tokenizer
+from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
-from uptrain.checkpoint.reader import Checkpoint, hosted_config, open_checkpoint
+from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
-from uptrain.data.sources import data_identity, documents
+from uptrain.data.mixture import Mixture
+from uptrain.data.sources import documents
 from uptrain.errors import UserError
-from uptrain.families import BLOCKS, family_of
 from uptrain.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.progress import log
 from uptrain.report.tracking import require_login, tracked_run
 from uptrain.settings import SELF, TrainSettings
-from uptrain.training.attention import PACKED_ATTENTION
-from uptrain.training.corpus import Corpus, write_corpus
-from uptrain.training.launch import join_processes
-from uptrain.training.metrics import METRICS, Metrics, append_metrics, read_metrics
+from uptrain.training.attention import kernel_name
+from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
+from uptrain.training.launch import Launch, join_processes, leave_processes
+from uptrain.training.loading import load_pair
+from uptrain.training.loop import Loop
+from uptrain.training.metrics import METRICS, read_metrics
+from uptrain.training.precision import compute_dtype
 from uptrain.training.schedule import Schedule
-from uptrain.training.state import claim_work_folder
+from uptrain.training.state import claim_work_folder, saves_still_to_fit
 from uptrain.training.trainer import Trainer
+from uptrain.training.weights import trained_tensors
 
-# A float32 weight and its two moments, in the two saves that are kept and the one being written.
-_SAVED_BYTES_PER_WEIGHT = 3 * 4 * 3
+_SECONDS_TO_SEE_THE_FOLDER = 90
 
 
 @dataclass(frozen=True)
@@ -61,145 +63,158 @@ def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> Schedule:
     schedule = Schedule.of(settings, config.max_position_embeddings)
     if os.environ.get("RANK", "0") == "0":
         require_login(settings.wandb_project)
-    if settings.data != SELF:
-        documents(settings.data)
+    for data in Mixture.of(settings.data).sources:
+        if data != SELF:
+            documents(data)
     return schedule
 
 
 def train(settings: TrainSettings) -> Training | None:
     """Uptrain a checkpoint, or resume doing so. In a multi-process launch only the first process gets a result."""
-    accelerator = join_processes()
-    location = locate(settings.model)
-    earlier = read_manifest(location.folder)
-    checkpoint = open_checkpoint(location)
-    if hosted_config(checkpoint.raw_config)[0] is not checkpoint.raw_config:
-        raise UserError(f"{settings.model} is of a family without grouped heads. Run `uptrain convert` on it first.")
-    source = _source_of(checkpoint, earlier, settings)
-    schedule = check_inputs(settings, checkpoint.config)
-    identity: dict[str, Any] = asdict(schedule) | {
-        "model": checkpoint.fingerprint,
-        "teacher": source and source.fingerprint,
-        "data": data_identity(settings.data),
-        "weights": settings.trained_weights,
-        **settings.model_dump(include={"loss", "learning_rate", "seed"}),
-    }
-    finished = read_manifest(settings.out)
-    if finished and finished.stages[-1].command == "train" and not differences(finished.stages[-1].settings, identity):
-        log.info("This run has already finished.")
-        return Training(settings.out, finished) if accelerator.is_main_process else None
-    require_free(settings.out)
-    tokenizer = load_tokenizer(checkpoint)
-    work = work_folder_of(settings.out)
+    launch = join_processes()
+    job = _Job(settings, launch)
+    manifest = job.finished() or job.run()
+    leave_processes()
+    return Training(settings.out, manifest) if manifest and launch.is_main else None
 
-    with ExitStack() as stack:
-        if accelerator.is_main_process:
-            stack.enter_context(working_on(settings.out))
-            claim_work_folder(work, identity)
-        accelerator.wait_for_everyone()
-        if accelerator.is_main_process and not (work / "corpus").exists():
-            require_disk_space(work, _bytes_needed(checkpoint, schedule, settings))
-            write_corpus(work / "corpus", settings, schedule, tokenizer, source)
-        # Tokenising can take hours, and a barrier between GPUs gives up after ten minutes.
-        while not (work / "corpus").exists():
-            time.sleep(1)
-        corpus = Corpus.open(work / "corpus")
-        student = _run(checkpoint, source, corpus, schedule, settings, accelerator, work)
-        accelerator.end_training()
-        if not accelerator.is_main_process:
+
+class _Job:
+    def __init__(self, settings: TrainSettings, launch: Launch) -> None:
+        self.settings, self.launch, self.work = settings, launch, work_folder_of(settings.out)
+        location = locate(settings.model)
+        self.earlier = read_manifest(location.folder)
+        self.student = open_checkpoint(location)
+        if hosted_config(self.student.raw_config)[0] is not self.student.raw_config:
+            raise UserError(
+                f"{settings.model} is of a family without grouped heads. Run `uptrain convert` on it first."
+            )
+        self.tokenizer = load_tokenizer(self.student)
+        self.mixture = Mixture.of(settings.data)
+        self.source = self._source() if settings.loss == "distill" or SELF in self.mixture.sources else None
+        self.schedule = check_inputs(settings, self.student.config)
+        self.identity: dict[str, Any] = asdict(self.schedule) | {
+            "model": self.student.fingerprint,
+            "teacher": self.source and self.source.fingerprint,
+            "data": self.mixture.identity(),
+            "mixture": list(self.mixture.weights.values()) if len(self.mixture.sources) > 1 else None,
+            "weights": settings.trained_weights,
+            "lora_rank": settings.lora_rank if settings.weights == "lora" else None,
+            **settings.model_dump(include={"loss", "learning_rate", "target_kl", "seed"}),
+        }
+
+    def finished(self) -> Manifest | None:
+        manifest = read_manifest(self.settings.out)
+        if not manifest or manifest.stages[-1].command != "train":
             return None
+        if differences(manifest.stages[-1].settings, self.identity):
+            return None
+        log.info("This run has already finished.")
+        return manifest
 
+    def run(self) -> Manifest | None:
+        require_free(self.settings.out)
+        with ExitStack() as locked:
+            if self.launch.is_main:
+                locked.enter_context(working_on(self.settings.out))
+                claim_work_folder(self.work, self.identity)
+            if self._shares_no_folder():
+                raise UserError(f"Some processes can't see {self.work}. Put --out on a file system that all share.")
+            trainer = self._trainer(self._corpus())
+            if not self.launch.is_main:
+                Loop(trainer, self.work, lambda metrics: None).run()
+                deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
+                return None
+            self._require_room_to_save(trainer)
+            with trainer.corpus.streaming(self.tokenizer), tracked_run("train", self.work, self.settings) as run:
+                Loop(trainer, self.work, lambda metrics: run.log(metrics, step=int(metrics["step"]))).run()
+            return self._export(trainer)
+
+    def _source(self) -> Checkpoint:
+        """The model to learn from, or to generate text with."""
+        settings = self.settings
+        if settings.teacher:
+            source = open_checkpoint(locate(settings.teacher))
+        elif self.earlier is None:
+            raise UserError(
+                f"{settings.model} has no uptrain.json to name its source. "
+                "Run `uptrain convert` first, or give --teacher."
+            )
+        else:
+            try:
+                source = open_checkpoint(locate(self.earlier.source.model, self.earlier.source.revision))
+            except UserError as error:
+                raise UserError(f"The source model is needed; name it with --teacher. {error}") from None
+        hosted_config(source.raw_config)
+        same_vocabulary = load_tokenizer(source).get_vocab() == self.tokenizer.get_vocab()
+        if not same_vocabulary or source.config.vocab_size != self.student.config.vocab_size:
+            raise UserError(f"The teacher {source.location.name} has a different vocabulary from {settings.model}.")
+        return source
+
+    def _shares_no_folder(self) -> bool:
+        """A network file system can take a while to show what another machine wrote."""
+        for _ in range(_SECONDS_TO_SEE_THE_FOLDER):
+            self.launch.wait_for_all()
+            if not self.launch.anywhere(not self.work.exists()):
+                return False
+            time.sleep(1)
+        return True
+
+    def _corpus(self) -> Corpus:
+        folder, seed = self.work / "corpus", self.settings.seed
+        if self.launch.is_main and not folder.exists():
+            require_disk_space(self.work, self.student.size + corpus_bytes(self.mixture, self.schedule))
+            write_corpus(folder, self.mixture, self.schedule, seed, self.tokenizer, self.source)
+        # Writing `self` can take longer than the processes would wait at a barrier.
+        while not folder.exists():
+            time.sleep(0.2)
+        return Corpus(folder, self.mixture, self.schedule, seed)
+
+    def _trainer(self, corpus: Corpus) -> Trainer:
+        launch, schedule = self.launch, self.schedule
+        teacher = hosted(self.source) if self.source and self.settings.loss == "distill" else None
+        dtype = compute_dtype([self.student, *filter(None, [teacher])], corpus.held_out[0].token_ids, launch)
+        trainer = Trainer(load_pair(self.student, teacher, self.settings, dtype, launch), corpus, self.settings, launch)
+        trained = sum(weight.numel() for weight in trainer.optimizer.weights.values())
+        log.info(
+            f"Training {trained:,} weights for {schedule.steps:,} steps of {schedule.batch_tokens:,} tokens, "
+            f"on {launch}, in {str(dtype).removeprefix('torch.')}"
+            f"{', with activation checkpointing' * trainer.recomputes}. "
+            f"Attention runs on {kernel_name(launch.device, dtype, Geometry.of(self.student.config))}."
+        )
+        if (idle := launch.processes - schedule.sequences_per_step) > 0:
+            log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)
+        return trainer
+
+    def _require_room_to_save(self, trainer: Trainer) -> None:
+        if self.schedule.steps >= self.settings.save_every:
+            size = sum(tensor.numel() * tensor.element_size() for tensor in trainer.optimizer.state().values())
+            require_disk_space(self.work, size * saves_still_to_fit(self.work) + self.student.size)
+
+    def _export(self, trainer: Trainer) -> Manifest:
         stage = Stage(
             command="train",
-            settings=identity,
-            data=identity["data"],
-            data_fingerprint=corpus.training.fingerprint,
-            results=_results(work),
+            settings=self.identity,
+            data=self.identity["data"],
+            data_fingerprint=trainer.corpus.fingerprint,
+            results=_results(self.work),
         )
-        origin = (source or checkpoint).location
+        earlier, student, origin = self.earlier, self.student, (self.source or self.student).location
         manifest = Manifest(
-            source=earlier.source if earlier and not source else Source(model=origin.name, revision=origin.revision),
+            source=earlier.source
+            if earlier and not self.source
+            else Source(model=origin.name, revision=origin.revision),
             stages=[*(earlier.stages if earlier else []), stage],
         )
-        _export(student, checkpoint, manifest, work, settings.out)
-    return Training(settings.out, manifest)
-
-
-def _bytes_needed(checkpoint: Checkpoint, schedule: Schedule, settings: TrainSettings) -> int:
-    saved = _SAVED_BYTES_PER_WEIGHT * (schedule.steps >= settings.save_every)
-    return checkpoint.size + saved * checkpoint.parameters
-
-
-def _source_of(student: Checkpoint, manifest: Manifest | None, settings: TrainSettings) -> Checkpoint | None:
-    """The model to learn from or to generate text with, if either is needed."""
-    if settings.loss == "ce" and settings.data != SELF:
-        return None
-    if settings.teacher:
-        source = open_checkpoint(locate(settings.teacher))
-    elif manifest is None:
-        raise UserError(
-            f"{settings.model} has no uptrain.json to name its source. Run `uptrain convert` first, or give --teacher."
-        )
-    else:
-        try:
-            source = open_checkpoint(locate(manifest.source.model, manifest.source.revision))
-        except UserError as error:
-            raise UserError(f"The source model is needed; name it with --teacher. {error}") from None
-    hosted_config(source.raw_config)
-    same_vocabulary = load_tokenizer(source).get_vocab() == load_tokenizer(student).get_vocab()
-    if not same_vocabulary or source.config.vocab_size != student.config.vocab_size:
-        raise UserError(f"The teacher {source.location.name} has a different vocabulary from {settings.model}.")
-    return source
-
-
-def _run(
-    checkpoint: Checkpoint,
-    source: Checkpoint | None,
-    corpus: Corpus,
-    schedule: Schedule,
-    settings: TrainSettings,
-    accelerator: Accelerator,
-    work: Path,
-) -> PreTrainedModel:
-    # Both stay in evaluation mode: dropout would only add noise to so short a run.
-    student = load_model(checkpoint, torch.float32, accelerator.device, PACKED_ATTENTION)
-    attention = family_of(checkpoint.config.model_type).attention
-    trained_part = {"all": "", "blocks": f"{BLOCKS}.", "attention": f".{attention}."}[settings.trained_weights]
-    for name, weight in student.named_parameters():
-        weight.requires_grad_(trained_part in name)
-    teacher = None
-    if source and settings.loss == "distill":
-        teacher = load_model(source, torch.float32, accelerator.device, PACKED_ATTENTION).requires_grad_(False)
-    trainer = Trainer(student, teacher, corpus, schedule, settings, accelerator)
-    log.info(
-        "Training %d KV heads for %d steps of %d tokens, in %s, on %d %s process(es).",
-        *(Geometry.of(checkpoint.config).kv_heads, schedule.steps, schedule.batch_tokens),
-        *("bfloat16" if trainer.bfloat16 else "float32", accelerator.num_processes, accelerator.device.type),
-    )
-    if not accelerator.is_main_process:
-        trainer.run(work, lambda metrics: None)
-        return student
-    with tracked_run("train", work, settings) as run:
-
-        def report(metrics: Metrics) -> None:
-            append_metrics(work, metrics)
-            run.log(metrics)
-
-        trainer.run(work, report)
-    return student
+        with staged(self.settings.out, self.work) as folder:
+            tensors = trained_tensors(trainer.pair.student, student)
+            write_checkpoint(folder, student.raw_config, tensors, student.location, manifest)
+            shutil.copyfile(self.work / METRICS, folder / METRICS)
+            shutil.copytree(self.work / "wandb", folder / "wandb", symlinks=True)
+        return manifest
 
 
 def _results(work: Path) -> dict[str, Any]:
-    first, *_, last = read_metrics(work)
+    metrics = read_metrics(work)
+    first, last = metrics[0], metrics[-1]
     perplexity = {"before": first["held_out_perplexity"], "after": last["held_out_perplexity"]}
     return {"tokens": last["tokens"], "held_out_perplexity": perplexity}
-
-
-def _export(student: PreTrainedModel, like: Checkpoint, manifest: Manifest, work: Path, out: Path) -> None:
-    """Store the same tensors as the input did, each in its dtype."""
-    weights = student.state_dict()
-    # Copies, because safetensors refuses tied weights that share their memory.
-    tensors = ((name, weights[name].to("cpu", read().dtype, copy=True)) for name, read in like.tensors.items())
-    with staged(out, work) as folder:
-        write_checkpoint(folder, like.raw_config, tensors, like.location, manifest)
-        shutil.copyfile(work / METRICS, folder / METRICS)
-        shutil.copytree(work / "wandb", folder / "wandb", symlinks=True)

@@ -1,21 +1,130 @@
 """Join the processes that `accelerate launch` started."""
 
 import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 
-from accelerate import Accelerator, DistributedType
+import psutil
+import torch
+from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
+from torch import Tensor, distributed
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from uptrain.errors import UserError
+from uptrain.hardware import best_device
 
-_CPU_LAUNCH = "ACCELERATE_USE_CPU=true accelerate launch --multi_gpu --num_processes N"
+# The first process does some slow work alone, such as writing the result. The usual limit is ten minutes.
+_PATIENCE = timedelta(hours=2)
+_UNSUPPORTED_FLAGS = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "FSDP_OFFLOAD_PARAMS": "Offloading weights to the CPU",
+}
+_UNSUPPORTED_SIZES = {"TP": "Tensor parallelism", "CP": "Context parallelism", "SP": "Sequence parallelism"}
 
 
-def join_processes() -> Accelerator:
-    """Refuse any launch that would quietly do something other than what was asked."""
-    for scheme in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-        if os.environ.get(f"ACCELERATE_USE_{scheme}", "").lower() == "true":
-            raise UserError(f"{scheme} is not supported. Launch with --multi_gpu, for plain data parallelism.")
-    # The number format is chosen by measurement, in precision.py.
-    accelerator = Accelerator(mixed_precision="no")
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and accelerator.distributed_type == DistributedType.NO:
-        raise UserError(f"The launched processes can't work together. Without GPUs, use `{_CPU_LAUNCH}`.")
-    return accelerator
+@dataclass(frozen=True)
+class Launch:
+    device: torch.device
+    rank: int = 0
+    processes: int = 1
+    mesh: DeviceMesh | None = None
+    """What the weights are sharded over, under FSDP."""
+    reshard_after_forward: bool = True
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def summed(self, *values: float | Tensor) -> list[float]:
+        """Over all processes, which therefore wait for each other."""
+        totals = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values])
+        if self.processes > 1:
+            distributed.all_reduce(totals)
+        return totals.tolist()
+
+    def anywhere(self, condition: bool) -> bool:
+        return self.summed(condition)[0] > 0
+
+    def wait_for_all(self) -> None:
+        self.summed(0)
+
+    def __str__(self) -> str:
+        scheme = f" with FSDP2 in {self.mesh.shape[-1]} shards" if self.mesh else " with DDP" * (self.processes > 1)
+        return f"{self.processes} {self.device.type} process{'es' * (self.processes > 1)}{scheme}"
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a tensor that may be sharded. Every process has to ask for it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def join_processes() -> Launch:
+    """Accelerate's own wrapping turns FSDP into DDP on CPUs, so only its launch settings and process group are used."""
+    _refuse_what_would_not_happen()
+    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or best_device().type == "cpu"
+    gpus = torch.cuda.device_count()
+    if not on_cpu and (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > gpus:
+        raise UserError(f"{wanted} processes were launched on a machine with {gpus} GPU(s). Lower --num_processes.")
+    state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
+    device = torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
+    if not (parse_flag_from_env("ACCELERATE_USE_FSDP") and distributed.is_initialized()):
+        return Launch(device, state.process_index, state.num_processes)
+    reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD") not in ("false", "no_reshard", "shard_grad_op")
+    return Launch(device, state.process_index, state.num_processes, _mesh(device, state.num_processes), reshard)
+
+
+def leave_processes() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def noting_sigterm() -> Iterator[threading.Event]:
+    """SIGTERM only sets the event, so that the step under way can be finished and saved."""
+    arrived = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield arrived
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: arrived.set())
+    try:
+        yield arrived
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _size(name: str) -> int:
+    return int(os.environ.get(f"PARALLELISM_CONFIG_{name}_SIZE", "1"))
+
+
+def _mesh(device: torch.device, processes: int) -> DeviceMesh:
+    copies, shards = _size("DP_REPLICATE"), _size("DP_SHARD")
+    if copies * shards == 1:
+        shards = processes
+    if copies * shards != processes:
+        raise UserError(f"{copies} copies of {shards} shards need {copies * shards} processes, not {processes}.")
+    if copies == 1:
+        return init_device_mesh(device.type, (shards,))
+    return init_device_mesh(device.type, (copies, shards), mesh_dim_names=("copies", "shards"))
+
+
+def _refuse_what_would_not_happen() -> None:
+    asked = [scheme for flag, scheme in _UNSUPPORTED_FLAGS.items() if parse_flag_from_env(flag)]
+    asked += [scheme for name, scheme in _UNSUPPORTED_SIZES.items() if _size(name) > 1]
+    if asked:
+        raise UserError(f"{asked[0]} is not supported. Launch with a config from recipes/accelerate/.")
+    if _is_the_only_one_of_several():
+        raise UserError("Several processes were asked for, but Accelerate started one. Add --multi_gpu, even on CPUs.")
+
+
+def _is_the_only_one_of_several() -> bool:
+    """The only trace of the request is an address for the others, which the launcher added to its own environment."""
+    if "WORLD_SIZE" in os.environ or not {"MASTER_ADDR", "ACCELERATE_DYNAMO_MODE"} <= os.environ.keys():
+        return False
+    return "MASTER_ADDR" not in psutil.Process(os.getppid()).environ()

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
 from uptrain.data.store import NO_LABEL, Packed
-from uptrain.training.attention import document_lengths
+from uptrain.training.attention import boundary_arguments
 
-_LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+# Fewer would leave the matrix products waiting on memory.
+_TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}
 
 
 @dataclass(frozen=True)
@@ -20,27 +21,27 @@ class Predictions:
     """A model's last hidden states for one batch, from which logits are made on demand."""
 
     hidden: Tensor
-    head: nn.Linear
-    logit_scale: float
+    weight: Tensor
+    bias: Tensor | None
 
     @classmethod
-    def of(cls, model: PreTrainedModel, batch: Packed) -> "Predictions":
-        output = model.base_model(
-            batch.token_ids[None],
-            position_ids=batch.positions[None],
-            use_cache=False,
-            document_lengths=document_lengths(batch.positions),
-        )
-        scale = getattr(model.config, "logit_scale", None) or 1.0
-        return cls(output.last_hidden_state[0], model.get_output_embeddings(), scale)
+    def of(cls, model: PreTrainedModel, batch: Packed, dtype: torch.dtype = torch.float32) -> "Predictions":
+        boundaries = boundary_arguments(batch.positions, model.config._attn_implementation)
+        # Autocast's cache would hold a second copy of every weight, even of blocks that are to be recomputed.
+        with torch.autocast(batch.labels.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            output = model.base_model(
+                batch.token_ids[None], position_ids=batch.positions[None], use_cache=False, **boundaries
+            )
+        head, scale = model.get_output_embeddings(), getattr(model.config, "logit_scale", None) or 1.0
+        bias = None if head.bias is None else (head.bias * scale).to(dtype)
+        return cls((output.last_hidden_state[0] * scale).to(dtype), head.weight.to(dtype), bias)
 
     def chunks(self) -> Iterator[slice]:
-        size = max(1, _LOGITS_PER_CHUNK[self.hidden.device.type] // self.head.out_features)
+        size = _TOKENS_PER_CHUNK[self.hidden.device.type]
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
     def log_probabilities(self, rows: slice) -> Tensor:
-        logits = self.head(self.hidden[rows])
-        return (logits if self.logit_scale == 1 else logits * self.logit_scale).log_softmax(-1, dtype=torch.float32)
+        return functional.linear(self.hidden[rows], self.weight, self.bias).log_softmax(-1, dtype=torch.float32)
 
 
 def cross_entropy(log_probabilities: Tensor, labels: Tensor) -> Tensor:
@@ -52,19 +53,9 @@ def divergence(log_probabilities: Tensor, teacher_log_probabilities: Tensor) -> 
     return (teacher_log_probabilities.exp() * (teacher_log_probabilities - log_probabilities)).sum()
 
 
-class SummedLoss(nn.Module):
-    """The student and its loss as one module, which is what data parallelism wraps."""
-
-    def __init__(self, student: PreTrainedModel) -> None:
-        super().__init__()
-        self.student = student
-
-    def forward(self, batch: Packed, teacher: Predictions | None) -> Tensor:
-        """KL from the teacher if there is one, else cross-entropy."""
-        student = Predictions.of(self.student, batch)
-        return _ChunkedLoss.apply(
-            student.hidden, student.head.weight, student.head.bias, student, teacher, batch.labels
-        )
+def summed_loss(student: Predictions, teacher: Predictions | None, labels: Tensor) -> Tensor:
+    """KL from the teacher if there is one, else cross-entropy."""
+    return _ChunkedLoss.apply(student.hidden, student.weight, student.bias, teacher, labels)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -72,40 +63,39 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        student: Predictions,
-        teacher: Predictions | None,
-        labels: Tensor,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, teacher: Predictions | None, labels: Tensor
     ) -> Tensor:
-        total = hidden.new_zeros((), dtype=torch.float32)
+        student, total = Predictions(hidden, weight, bias), hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight) if weight.requires_grad else None
-        bias_gradient = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
+        weight_gradient, bias_gradient = (
+            torch.zeros_like(tensor) if tensor is not None and tensor.requires_grad else None
+            for tensor in (weight, bias)
+        )
         for rows in student.chunks():
-            predicted = student.log_probabilities(rows)
-            # For both losses, the logits' gradient is the predicted distribution minus the wanted one.
-            if teacher:
-                wanted = teacher.log_probabilities(rows)
-                log_ratio = wanted - predicted
-                total += log_ratio.mul_(wanted.exp_()).sum()
-                gradient = predicted.exp_().sub_(wanted)
-            else:
-                total += cross_entropy(predicted, labels[rows])
-                gradient = predicted.exp_()
-                gradient[torch.arange(len(gradient)), labels[rows].clamp(min=0)] -= 1
-                gradient *= labels[rows, None] != NO_LABEL
-            hidden_gradient[rows] = gradient @ weight
+            loss, gradient = _chunk(student, teacher, labels, rows)
+            total += loss
+            torch.mm(gradient, weight, out=hidden_gradient[rows])
             if weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[rows]
+                weight_gradient.addmm_(gradient.T, hidden[rows])
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(0)
-        ctx.gradients, ctx.scale = (hidden_gradient, weight_gradient, bias_gradient), student.logit_scale
+            del gradient
+        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient
         return total
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(g if g is None else g.mul_(upstream[0] * ctx.scale) for g in gradients), None, None, None
+        return *(g if g is None else g.mul_(upstream[0]) for g in gradients), None, None
+
+
+def _chunk(student: Predictions, teacher: Predictions | None, labels: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    """The loss and the logits' gradient, which for both losses is the predicted distribution less the wanted one."""
+    predicted = student.log_probabilities(rows)
+    if teacher:
+        wanted = teacher.log_probabilities(rows)
+        loss = (wanted - predicted).mul_(wanted.exp_()).sum()
+        return loss, predicted.exp_().sub_(wanted).to(student.hidden.dtype)
+    loss, labelled = cross_entropy(predicted, labels[rows]), (labels[rows, None] != NO_LABEL).float()
+    gradient = predicted.exp_().mul_(labelled).scatter_add_(1, labels[rows, None].clamp(min=0), -labelled)
+    return loss, gradient.to(student.hidden.dtype)

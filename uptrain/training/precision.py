@@ -1,31 +1,35 @@
 """Choose the number format to compute in. Master weights are always float32."""
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor
 
-from uptrain.data.store import Packed
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.reader import Checkpoint
 from uptrain.hardware import has_fast_bfloat16
-from uptrain.training.losses import Predictions, divergence
+from uptrain.training.launch import Launch
+from uptrain.training.losses import divergence
 
 # Nats per token. Rounding costs most models a tenth of this or less, and the small Pythias far more.
 _TOLERATED_DIVERGENCE = 0.02
+_SAMPLE_TOKENS = 512
 
 
-def mixed_precision(device: torch.device, enabled: bool) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+def compute_dtype(checkpoints: list[Checkpoint], token_ids: Tensor, launch: Launch) -> torch.dtype:
+    """bfloat16 if it is fast on every process, and leaves these models' predictions as they are."""
+    if launch.anywhere(not has_fast_bfloat16(launch.device)):
+        return torch.float32
+    sample = token_ids[None, :_SAMPLE_TOKENS].to(launch.device)
+    harmed = launch.is_main and not all(rounding_cost(each, sample) < _TOLERATED_DIVERGENCE for each in checkpoints)
+    return torch.float32 if launch.anywhere(harmed) else torch.bfloat16
 
 
 @torch.no_grad()
-def tolerates_bfloat16(model: PreTrainedModel, batch: Packed) -> bool:
-    """Whether bfloat16 is fast here, and leaves this float32 model's predictions as they are."""
-    if not has_fast_bfloat16(model.device):
-        return False
-    exact = Predictions.of(model, batch)
-    with mixed_precision(model.device, True):
-        rounded = Predictions.of(model, batch)
-    total = 0.0
-    for rows in exact.chunks():
-        with mixed_precision(model.device, True):
-            approximate = rounded.log_probabilities(rows)
-        total += divergence(approximate, exact.log_probabilities(rows)).item()
-    return total / len(batch.labels) < _TOLERATED_DIVERGENCE
+def rounding_cost(checkpoint: Checkpoint, sample: Tensor) -> float:
+    """Runs one block at a time, because the whole model may only fit once it is sharded."""
+    model = BlockwiseModel(checkpoint, sample.device)
+
+    def predictions(dtype: torch.dtype) -> Tensor:
+        with model.whole(dtype, keep=False) as whole:
+            return whole(sample, use_cache=False).logits.log_softmax(-1, dtype=torch.float32)
+
+    return divergence(predictions(torch.bfloat16), predictions(torch.float32)).item() / sample.numel()

@@ -3,15 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
 
 _WARM_UP_SHARE = 0.1
-_LEARNING_RATE_PER_WEIGHT_SIZE = 1.5e-3
-_LEAST_LEARNING_RATE_SHARE = 0.2
 _SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
+_USUAL_VALIDATIONS = 50
+_FEWEST_TOKENS_UNVALIDATED, _MOST_TOKENS_UNVALIDATED = 2**14, 2**22
 
 
 @dataclass(frozen=True)
@@ -52,18 +50,19 @@ class Schedule:
     def sequences(self, step: int) -> range:
         return range(step * self.sequences_per_step, (step + 1) * self.sequences_per_step)
 
+    def micro_batches(self, step: int, rank: int, processes: int, tokens: int) -> list[range]:
+        """One process's share of a step. All get the same number, some perhaps empty, since each is an exchange."""
+        most = math.ceil(self.sequences_per_step / processes)
+        count = math.ceil(most / max(1, tokens // self.seq_len))
+        mine = self.sequences(step)[rank::processes]
+        return [mine[part::count] for part in range(count)]
+
+    def validates_after(self, step: int) -> bool:
+        """Often enough to draw a curve and to stop near --target-kl, and never for much of the time."""
+        tokens = min(_MOST_TOKENS_UNVALIDATED, max(_FEWEST_TOKENS_UNVALIDATED, self.tokens // _USUAL_VALIDATIONS))
+        return step == self.steps or step % math.ceil(tokens / self.batch_tokens) == 0
+
     def share_of_peak(self, step: int) -> float:
         """A linear warm-up, then a linear decay. Accelerate's own scheduler would step once per process."""
         warm_up = max(1, round(_WARM_UP_SHARE * self.steps))
         return min((step + 1) / warm_up, (self.steps - step) / (self.steps - warm_up + 1))
-
-
-@torch.no_grad()
-def usual_learning_rate(model: torch.nn.Module, batch_tokens: int, divergence: float) -> float:
-    """`divergence` is the model's KL from its teacher before training."""
-    # Adam moves every weight by about the learning rate, and one family's weights are ten times another's.
-    sizes = torch.stack([weight.square().mean().sqrt() for weight in model.parameters() if weight.dim() == 2])
-    # The noise of small batches can cost a well-fitted model more than it has left to learn.
-    share = min(1.0, max(_LEAST_LEARNING_RATE_SHARE, divergence**2 * math.sqrt(batch_tokens / _SMALLEST_DEFAULT_BATCH)))
-    # Rounded, so that every machine and thread count finds the same rate.
-    return float(f"{share * _LEARNING_RATE_PER_WEIGHT_SIZE * sizes.median().item():.1e}")

@@ -1,21 +1,21 @@
 """Save and restore a run in its work folder."""
 
+import hashlib
 import json
+import os
 import shutil
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as distributed_checkpoint
-from accelerate import Accelerator
-from torch import nn
+from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
-from torch.optim import Optimizer
 
 from uptrain.errors import UserError, one_line
 from uptrain.folders import differences, write_atomically
 from uptrain.progress import log
+from uptrain.training.launch import Launch
 
 FORMAT_VERSION = 1
 _SAVES_KEPT = 2
@@ -31,55 +31,92 @@ def claim_work_folder(work: Path, identity: dict[str, Any]) -> None:
                 f"{work} holds an unfinished run with other settings or data ({'; '.join(changed)}). "
                 "Restore those to resume, or choose another --out, or remove that folder."
             )
-        shutil.rmtree(work / "corpus", ignore_errors=True)
+        for earlier_run in ("corpus", "wandb"):
+            shutil.rmtree(work / earlier_run, ignore_errors=True)
     write_atomically(record, json.dumps(identity))
 
 
-class SavedState:
-    """The trained weights and the optimiser's moments. The step alone fixes the data and the learning rate."""
+def saves_still_to_fit(work: Path) -> int:
+    """The oldest is removed only once the newest is whole. One that a crash cut short makes way for the next."""
+    return max(0, _SAVES_KEPT + 1 - len(_saves(work)) - (work / "saving").exists())
 
-    def __init__(self, work: Path, model: nn.Module, optimizer: Optimizer, accelerator: Accelerator) -> None:
-        self.work, self.model, self.optimizer, self.accelerator = work, model, optimizer, accelerator
+
+class Saves:
+    """Each process writes its own shards. The step alone fixes the data and the learning rate."""
+
+    def __init__(self, work: Path, launch: Launch) -> None:
+        self.work, self.launch = work, launch
         warnings.filterwarnings("ignore", message="torch.distributed is disabled")
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, tensors: dict[str, Tensor]) -> None:
         staging = self.work / "saving"
-        if self.accelerator.is_main_process:
+        if self.launch.is_main:
             shutil.rmtree(staging, ignore_errors=True)
-        self.accelerator.wait_for_everyone()
+        self.launch.wait_for_all()
         try:
-            distributed_checkpoint.save(self._state(), checkpoint_id=staging)
+            distributed_checkpoint.save(tensors, checkpoint_id=staging)
         except CheckpointException as error:
+            if self.launch.is_main:
+                shutil.rmtree(staging, ignore_errors=True)
             raise UserError(
                 f"Step {step} could not be saved in {self.work}; is the disk full? Earlier saves are intact, and "
                 f"the same command resumes from them. ({one_line(next(iter(error.failures.values()))[0])})"
             ) from None
-        if self.accelerator.is_main_process:
-            shutil.rmtree(self.work / f"step-{step}", ignore_errors=True)  # A damaged save of the same step.
+        for file in self._my_files(staging):
+            with file.with_name(f"{file.name}.sha256").open("w") as stream:
+                stream.write(_digest(file))
+                stream.flush()
+                os.fsync(stream.fileno())
+        self.launch.wait_for_all()
+        if self.launch.is_main:
             staging.rename(self.work / f"step-{step}")
-            for old in [number for number in _saves(self.work) if number <= step][_SAVES_KEPT:]:
+            for old in _saves(self.work)[_SAVES_KEPT:]:
                 shutil.rmtree(self.work / f"step-{old}")
 
-    def restore(self) -> int:
-        """Load the newest save that can be read, and return its step: 0 if nothing was saved."""
+    def oldest(self) -> int:
+        return _saves(self.work)[-1]
+
+    def restore(self, tensors: dict[str, Tensor]) -> int:
+        """Load the newest sound save into `tensors`, and return its step: 0 if nothing was saved."""
         steps = _saves(self.work)
-        for step in steps:
-            state = self._state()
-            try:
-                distributed_checkpoint.load(state, checkpoint_id=self.work / f"step-{step}")
-            except CheckpointException:
+        for position, step in enumerate(steps):
+            if not self._load(self.work / f"step-{step}", tensors):
                 log.warning("The save of step %d is damaged.", step)
                 continue
-            set_optimizer_state_dict(self.model, self.optimizer, state["optimizer"])
+            for damaged in steps[:position] if self.launch.is_main else []:
+                shutil.rmtree(self.work / f"damaged-{damaged}", ignore_errors=True)
+                (self.work / f"step-{damaged}").rename(self.work / f"damaged-{damaged}")
             log.info("Resuming from step %d.", step)
             return step
         if steps:
             raise UserError(f"Every save in {self.work} is damaged. Remove that folder to start again.")
         return 0
 
-    def _state(self) -> dict[str, Any]:
-        weights = {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
-        return {"weights": weights, "optimizer": get_optimizer_state_dict(self.model, self.optimizer)}
+    def _load(self, folder: Path, tensors: dict[str, Tensor]) -> bool:
+        # The loader notices a short file, but would take wrong bytes for weights.
+        if self.launch.anywhere(not all(map(_is_intact, self._my_files(folder)))):
+            return False
+        try:
+            distributed_checkpoint.load(tensors, checkpoint_id=folder)
+        except CheckpointException:
+            return False
+        return True
+
+    def _my_files(self, folder: Path) -> list[Path]:
+        files = [folder / ".metadata", *sorted(folder.glob("*.distcp"))]
+        return files[self.launch.rank :: self.launch.processes]
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _is_intact(file: Path) -> bool:
+    try:
+        return file.with_name(f"{file.name}.sha256").read_bytes() == _digest(file).encode()
+    except FileNotFoundError:
+        return False
 
 
 def _saves(work: Path) -> list[int]:

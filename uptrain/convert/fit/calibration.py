@@ -63,9 +63,9 @@ def calibration_batches(
             workspace.save("text", {"ids": torch.from_numpy(np.concatenate(written))})
         held_out, text = np.split(workspace.tensors("text")["ids"]().numpy(), [held_out_tokens])
     else:
-        held_out_documents, rest = hold_out(tokenised(documents(data), tokenizer), data)
-        held_out = np.concatenate(held_out_documents)
-        text = np.concatenate(list(take(rest, _TOKENS_READ_PER_TOKEN_USED * tokens)))
+        split = hold_out(tokenised(documents(data), tokenizer), data)
+        held_out = np.concatenate(split.held_out)
+        text = np.concatenate(list(take(split.rest, _TOKENS_READ_PER_TOKEN_USED * tokens)))
     if len(text) < tokens:
         log.warning(
             "The calibration text has %d tokens, so it is repeated to fill %d. More is better.", len(text), tokens

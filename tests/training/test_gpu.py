@@ -1,0 +1,48 @@
+"""The paths that differ on a GPU. Without one, the same code runs on the CPU's flash kernel."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import tiny
+from tests.training.runs import column, interrupt, run
+from uptrain.checkpoint.config import Geometry
+from uptrain.convert import convert
+from uptrain.data.store import TokenStore, write_store
+from uptrain.hardware import best_device
+from uptrain.settings import ConvertSettings
+from uptrain.training.attention import best_attention, kernel_name
+from uptrain.training.losses import Predictions
+
+DEVICE = best_device()
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_grouped_heads_run_on_a_flash_kernel(head_dim):
+    assert "flash" in kernel_name(DEVICE, torch.bfloat16, Geometry(layers=1, heads=32, kv_heads=8, head_dim=head_dim))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi"])
+def test_packed_documents_stay_apart_in_bfloat16(family, tmp_path):
+    documents = [np.random.default_rng(length).integers(tiny.VOCABULARY, size=length) for length in (5, 40, 15)]
+    write_store(tmp_path, documents)
+    model = tiny.model(family, num_key_value_heads=2).to(DEVICE)
+    apart = torch.cat([model(torch.from_numpy(ids)[None].to(DEVICE)).logits[0] for ids in documents]).log_softmax(-1)
+    together = model(torch.from_numpy(np.concatenate(documents))[None].to(DEVICE)).logits[0].log_softmax(-1)
+    model.config._attn_implementation = best_attention(DEVICE, torch.bfloat16, Geometry.of(model.config))
+    batch = TokenStore(tmp_path).packed([0], 60).to(DEVICE)
+    packed = Predictions.of(model, batch, torch.bfloat16).log_probabilities(slice(None))
+    assert (packed - apart).abs().mean() < 0.1 * (together - apart).abs().mean()
+
+
+def test_a_fit_and_an_interrupted_run_in_bfloat16_each_lower_the_divergence(corpus, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("uptrain.training.precision.has_fast_bfloat16", lambda device: True)
+    source = tiny.save(tiny.model().bfloat16(), tmp_path / "source")
+    pooled = convert(ConvertSettings(model=source, groups=2, out="pooled")).out
+    fitted = convert(ConvertSettings(model=source, groups=2, calibration=corpus, effort="quick", out="fitted")).out
+    options = {"save_every": 3, "activation_checkpointing": "always"}
+    interrupt(monkeypatch, 7, pooled, corpus, **options)
+    before, after = column(run(pooled, corpus, **options), "held_out_kl")
+    assert f"on 1 {DEVICE.type} process, in bfloat16" in caplog.text
+    assert after < 0.9 * before
+    assert column(run(fitted, corpus, "from-fit", tokens=128), "held_out_kl")[0] < before

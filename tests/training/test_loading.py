@@ -1,0 +1,92 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests import tiny
+from uptrain.checkpoint.location import locate
+from uptrain.checkpoint.reader import hosted, open_checkpoint
+from uptrain.convert import convert
+from uptrain.data.store import Packed
+from uptrain.settings import ConvertSettings, TrainSettings
+from uptrain.training.launch import Launch
+from uptrain.training.loading import load_pair
+from uptrain.training.losses import Predictions
+from uptrain.training.precision import rounding_cost
+from uptrain.training.speed import Flops
+
+CPU = torch.device("cpu")
+IDS = torch.randint(tiny.VOCABULARY, (40,), generator=torch.Generator().manual_seed(0))
+BATCH = Packed(IDS, torch.arange(40), IDS.roll(-1))
+
+
+def opened(folder):
+    return hosted(open_checkpoint(locate(str(folder))))
+
+
+def pair_of(student, teacher, weights, dtype=torch.float32):
+    settings = TrainSettings(model=student, out="out", tokens=1, weights=weights)
+    return load_pair(opened(student), opened(teacher), settings, dtype, Launch(CPU))
+
+
+def unshared(pair):
+    students = set(pair.student.parameters())
+    return {name.split(".")[-2] for name, w in pair.teacher.named_parameters() if w.dim() == 2 and w not in students}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("tied", [False, True])
+def test_both_models_predict_what_transformers_does(family, tied, tmp_path):
+    source = tiny.save(tiny.model(family, tie_word_embeddings=tied), tmp_path / "source")
+    converted = convert(ConvertSettings(model=source, groups=2)).out
+    pair = pair_of(converted, source, "lora")
+    for model, folder in ((pair.student, converted), (pair.teacher, source)):
+        predicted = Predictions.of(model, BATCH).log_probabilities(slice(None))
+        torch.testing.assert_close(predicted, tiny.load(folder)(IDS[None]).logits[0].log_softmax(-1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("weights", "own"),
+    [
+        ("lora", "k_proj v_proj"),
+        ("attention", "q_proj k_proj v_proj o_proj"),
+        ("blocks", "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"),
+    ],
+)
+def test_the_teacher_holds_only_what_differs_or_trains(weights, own, source, converted):
+    assert unshared(pair_of(converted, source, weights)) == set(own.split())
+
+
+def test_a_teacher_with_other_weights_shares_none(converted, tmp_path):
+    other = tiny.save(tiny.model(seed=1, num_hidden_layers=3), tmp_path / "other")
+    assert len(unshared(pair_of(converted, other, "attention"))) == 9
+
+
+@pytest.mark.parametrize("weights", ["all", "lora"])
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_mixed_precision_keeps_float32_masters_and_nearly_the_same_gradient(family, weights, tmp_path):
+    source = tiny.save(tiny.model(family).bfloat16(), tmp_path / "source")
+    converted, gradients = convert(ConvertSettings(model=source, groups=2)).out, []
+    for dtype in (torch.float32, torch.bfloat16):
+        pair = pair_of(converted, source, weights, dtype)
+        trained = [weight for weight in pair.parameters() if weight.requires_grad]
+        assert {weight.dtype for weight in trained} == {torch.float32}
+        gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(pair(BATCH), trained)]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+def test_a_model_with_huge_attention_scores_is_found_to_need_float32(tmp_path):
+    model = tiny.model("phi")
+    usual = rounding_cost(opened(tiny.save(model, tmp_path / "usual")), IDS[None])
+    for block in model.model.layers:
+        block.self_attn.k_proj.bias.data.unflatten(0, (tiny.HEADS, -1))[:, -1] = 1e4
+    assert usual < 0.002 and rounding_cost(opened(tiny.save(model, tmp_path / "huge")), IDS[None]) > 0.02
+
+
+def test_the_arithmetic_behind_mfu_agrees_with_a_count_of_the_real_products(source, converted):
+    pair = pair_of(converted, source, "blocks")
+    with FlopCounterMode(display=False) as counter:
+        pair(BATCH).backward()
+    counts = counter.get_flop_counts()["Global"]
+    products = sum(count for operation, count in counts.items() if "attention" not in str(operation))
+    # Each document here is one token long, so the attention itself adds next to nothing.
+    assert Flops(pair, CPU).of(torch.zeros(40)) == pytest.approx(products, rel=0.01)

@@ -1,0 +1,31 @@
+"""Common GPUs, from their makers' data sheets."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    pattern: str
+    """Matches the name that CUDA reports."""
+    memory_gb: int
+    gb_per_second: int
+    teraflops: int
+    """Dense bfloat16, with float32 accumulation."""
+
+
+CARDS = {
+    "b200": Card(r"\bB200", 180, 8000, 2250),
+    "h200": Card(r"\bH200(?! NVL)", 141, 4800, 989),
+    "h100-pcie": Card(r"\bH100 PCIe", 80, 2000, 756),
+    "h100": Card(r"\bH100 80GB", 80, 3350, 989),
+    "a100": Card(r"\bA100.*80GB", 80, 2039, 312),
+    "a100-40": Card(r"\bA100.*40GB", 40, 1555, 312),
+    "l40s": Card(r"\bL40S", 48, 864, 362),
+    "l4": Card(r"\bL4\b", 24, 300, 121),
+    "rtx4090": Card(r"RTX 4090$", 24, 1008, 165),
+}
+
+
+def card_named(cuda_name: str) -> Card | None:
+    return next((card for card in CARDS.values() if re.search(card.pattern, cuda_name)), None)

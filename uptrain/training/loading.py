@@ -1,0 +1,116 @@
+"""Load student and teacher a block at a time, sharding each block before the next is read."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import PreTrainedModel
+
+from uptrain.checkpoint.config import Geometry, skeleton
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.families import BLOCKS, family_of
+from uptrain.settings import TrainSettings
+from uptrain.training.attention import best_attention
+from uptrain.training.launch import Launch
+from uptrain.training.pair import Pair
+from uptrain.training.weights import add_adapters, trains_in_full
+
+
+def load_pair(
+    student: Checkpoint, teacher: Checkpoint | None, settings: TrainSettings, dtype: torch.dtype, launch: Launch
+) -> Pair:
+    family = family_of(student.config.model_type)
+    pupil = _Loader(student, dtype, launch)
+    for name, weight in pupil.model.named_parameters():
+        weight.requires_grad_(trains_in_full(name, settings.trained_weights, family))
+    master = teacher and _Loader(teacher, dtype, launch)
+    shared = _share_frozen_modules(pupil, master) if master else set()
+
+    for layer, block in enumerate(pupil.model.get_submodule(BLOCKS)):
+        pupil.fill(block, f"{BLOCKS}.{layer}")
+        if settings.trained_weights == "lora":
+            add_adapters(block, family, settings.lora_rank, settings.seed + layer)
+        # A weight can belong to one unit of sharding only, so those in both models are units of their own.
+        for module in [*(module for module in block.modules() if module in shared), block]:
+            _shard(module, dtype, launch)
+    pupil.fill(pupil.model)
+    if master:
+        for layer, block in enumerate(master.model.get_submodule(BLOCKS)):
+            master.fill(block, f"{BLOCKS}.{layer}")
+            _shard(block, dtype, launch)
+        master.fill(master.model)
+    pair = Pair(pupil.model, master and master.model, dtype)
+    _shard(pair, torch.float32, launch, outermost=True)
+    return pair
+
+
+@dataclass
+class _Loader:
+    checkpoint: Checkpoint
+    dtype: torch.dtype
+    launch: Launch
+    _tied_weights: dict[str, nn.Parameter] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.model: PreTrainedModel = skeleton(self.checkpoint.config).requires_grad_(False)
+        config = self.model.config
+        config._attn_implementation = best_attention(self.launch.device, self.dtype, Geometry.of(config))
+        self.model.base_model.rotary_emb.to(self.launch.device)
+        self._tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
+        for head, embedding in self._tied.items():
+            self.model.get_submodule(head.removesuffix(".weight")).weight = self.model.get_parameter(embedding)
+
+    def read(self, name: str) -> Tensor | None:
+        read = self.checkpoint.tensors.get(self._tied.get(name, name))
+        return read() if read else None
+
+    def fill(self, part: nn.Module, prefix: str = "") -> None:
+        """Give values to the weights that have none yet."""
+        for name, empty in list(part.named_parameters(prefix, remove_duplicate=False)):
+            if not empty.is_meta:
+                continue
+            owner_name, _, kind = name.rpartition(".")
+            owner, stored_name = self.model.get_submodule(owner_name), self._tied.get(name, name)
+            weight = self._tied_weights.get(stored_name)
+            if weight is None:
+                # A frozen matrix in a block is only ever multiplied, so it needs no float32 master.
+                narrow = name.startswith(BLOCKS) and isinstance(owner, nn.Linear) and not empty.requires_grad
+                stored = self.checkpoint.tensors[stored_name]()
+                values = stored.to(self.launch.device, self.dtype if narrow else torch.float32, copy=True)
+                weight = nn.Parameter(values, empty.requires_grad)
+            if stored_name in self._tied.values():
+                self._tied_weights[stored_name] = weight
+            setattr(owner, kind, weight)
+
+
+def _share_frozen_modules(student: _Loader, teacher: _Loader) -> set[nn.Module]:
+    """Put the student's module in the teacher wherever it is frozen and the two have the same weights."""
+    theirs = dict(teacher.model.named_modules())
+    shared: set[nn.Module] = set()
+    for name, module in student.model.named_modules():
+        if not isinstance(module, nn.Linear | nn.Embedding) or name not in theirs:
+            continue
+        if not module.weight.requires_grad and all(
+            _same(student.read(f"{name}.{kind}"), teacher.read(f"{name}.{kind}")) for kind in ("weight", "bias")
+        ):
+            teacher.model.set_submodule(name, module)
+            shared.add(module)
+    return shared
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
+
+
+def _shard(module: nn.Module, dtype: torch.dtype, launch: Launch, outermost: bool = False) -> None:
+    if launch.mesh is None:
+        return
+    # Gathering in 16 bits halves the traffic. On a CPU, LayerNorm would refuse such weights for a float32 input.
+    gathered_dtype = dtype if launch.device.type == "cuda" else None
+    fully_shard(
+        module,
+        mesh=launch.mesh,
+        reshard_after_forward=launch.reshard_after_forward and not outermost,
+        mp_policy=MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+    )

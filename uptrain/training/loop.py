@@ -1,0 +1,108 @@
+"""The training loop: resume, then step, validate and save until the budget is spent."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from uptrain.errors import Terminated, UserError
+from uptrain.progress import log, progress_bar
+from uptrain.training.launch import gathered, noting_sigterm
+from uptrain.training.metrics import Metrics, append_metrics, rewind_metrics
+from uptrain.training.optimizer import usual_learning_rate
+from uptrain.training.state import Saves
+from uptrain.training.trainer import Trainer
+
+_MOST_STEPS_SKIPPED_IN_A_ROW = 3
+
+
+class Loop:
+    def __init__(self, trainer: Trainer, work: Path, track: Callable[[Metrics], None]) -> None:
+        self.trainer, self.work, self.track = trainer, work, track
+        self.schedule, self.settings, self.launch = trainer.schedule, trainer.settings, trainer.launch
+        self.saves = Saves(work, self.launch)
+        self.skipped = 0
+
+    def run(self) -> None:
+        schedule = self.schedule
+        done = self.saves.restore(self.trainer.optimizer.state())
+        if self.launch.is_main:
+            rewind_metrics(self.work, done)
+        if done == 0 and self._is_close_enough(self._start()):
+            return
+        with (
+            noting_sigterm() as sigterm,
+            progress_bar("Training", schedule.tokens, "tokens", done * schedule.batch_tokens) as bar,
+        ):
+            for step in range(done + 1, schedule.steps + 1):
+                metrics = self._step(step)
+                bar.set_postfix(loss=metrics.get("loss"), refresh=False)
+                bar.update(schedule.batch_tokens)
+                if self._is_close_enough(metrics):
+                    self.track(metrics)
+                    return
+                # The processes get the signal at different moments, and have to stop at the same step.
+                stopping = self.launch.anywhere(sigterm.is_set())
+                if stopping or (step % self.settings.save_every == 0 and not self.skipped):
+                    self._save(step)
+                if stopping:
+                    raise Terminated(f"Stopped by SIGTERM. Step {step} is saved, and the same command resumes from it.")
+                self.track(metrics)
+        if self.settings.target_kl:
+            log.warning("The budget ran out before the held-out KL fell to %g.", self.settings.target_kl)
+
+    def _start(self) -> Metrics:
+        metrics = self._recorded(0, self._validate(0))
+        self.track(metrics)
+        divergence = metrics.get("held_out_kl", math.inf)
+        self.trainer.optimizer.peak_learning_rate.fill_(
+            self.settings.learning_rate
+            or usual_learning_rate(self.trainer.pair.student, self.schedule.batch_tokens, divergence)
+        )
+        return metrics
+
+    def _step(self, step: int) -> Metrics:
+        metrics = self.trainer.step(step - 1)
+        self.skipped = self.skipped + 1 if "skipped" in metrics else 0
+        if self.skipped >= _MOST_STEPS_SKIPPED_IN_A_ROW:
+            raise _diverged("loss", step)
+        if self.skipped:
+            log.warning("Step %d was skipped, because its loss or gradient is not finite.", step)
+        return self._recorded(step, metrics | (self._validate(step) if self.schedule.validates_after(step) else {}))
+
+    def _validate(self, step: int) -> Metrics:
+        metrics = self.trainer.validate()
+        if not all(map(math.isfinite, metrics.values())):
+            raise _diverged("held-out loss", step)
+        kl = f", KL from the source {metrics['held_out_kl']:.3f}" if "held_out_kl" in metrics else ""
+        log.info("Step %d: held-out perplexity %s%s", step, f"{metrics['held_out_perplexity']:,.1f}", kl)
+        return metrics
+
+    def _recorded(self, step: int, metrics: Metrics) -> Metrics:
+        metrics = {"step": step, "tokens": step * self.schedule.batch_tokens} | metrics
+        if self.launch.is_main:
+            append_metrics(self.work, metrics)
+        return metrics
+
+    def _is_close_enough(self, metrics: Metrics) -> bool:
+        reached = metrics.get("held_out_kl", math.inf) <= (self.settings.target_kl or -math.inf)
+        if reached:
+            log.info("That meets --target-kl, so training stops here.")
+        return reached
+
+    def _save(self, step: int) -> None:
+        optimizer = self.trainer.optimizer
+        # A finite gradient can still give a step that overflows, which only the next loss would show.
+        if not all(gathered(weight.detach().sum()).isfinite() for weight in optimizer.weights.values()):
+            raise _diverged("update", step)
+        self.saves.save(step, optimizer.state())
+        if self.launch.is_main:
+            self.trainer.corpus.discard_before(self.saves.oldest())
+
+
+def _diverged(what: str, step: int) -> UserError:
+    if step == 0:
+        return UserError("The held-out loss is not finite before any training, so the model's weights are damaged.")
+    return UserError(
+        f"The {what} is not finite at step {step}, so the run has diverged. Nothing of that was saved. "
+        "Start again with a lower --learning-rate and another --out."
+    )

@@ -1,0 +1,92 @@
+"""Trade time against memory in the blocks, and measure how much of the hardware a step uses."""
+
+import time
+from collections.abc import Iterable
+from functools import cache, partial
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from uptrain.cards import card_named
+from uptrain.checkpoint.config import Geometry
+from uptrain.families import BLOCKS
+from uptrain.training.launch import Launch
+from uptrain.training.pair import Pair
+
+# Of the free memory. The rest is for logits, gathered weights and fragmentation.
+_SHARE_FOR_ACTIVATIONS = 0.6
+
+
+def compile_blocks(pair: Pair) -> None:
+    """Only `forward` is wrapped, here and below, so that names stay as they are and FSDP's hooks stay outside."""
+    for model in filter(None, (pair.student, pair.teacher)):
+        for block in model.get_submodule(BLOCKS):
+            block.forward = torch.compile(block.forward)
+
+
+def recompute_blocks(student: PreTrainedModel) -> None:
+    for block in student.get_submodule(BLOCKS):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def activations_fit(pair: Pair, tokens: int, launch: Launch) -> bool:
+    """An estimate, on the generous side, for a micro-batch of this many tokens once the optimiser has its state."""
+    blocks = pair.student.get_submodule(BLOCKS)
+    linears = [module for module in blocks.modules() if isinstance(module, nn.Linear)]
+    # Each product keeps its input, and what follows keeps its output. The norms keep float32 copies.
+    per_token = pair.dtype.itemsize * sum(linear.in_features + 2 * linear.out_features for linear in linears)
+    per_token += 16 * len(blocks) * pair.student.config.hidden_size
+    trained = sum(weight.numel() for weight in pair.parameters() if weight.requires_grad)
+    gradients = 4 * trained // (launch.mesh.shape[-1] if launch.mesh else 1)
+    rounded_copies = 2 * trained * (pair.dtype != torch.float32 and launch.mesh is None)
+    if launch.device.type == "cuda":
+        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    else:
+        free = psutil.virtual_memory().available
+    return not launch.anywhere(tokens * per_token + rounded_copies > _SHARE_FOR_ACTIVATIONS * (free - gradients))
+
+
+class Flops:
+    """The arithmetic that a step needs, the teacher's included and recomputation not."""
+
+    def __init__(self, pair: Pair, device: torch.device) -> None:
+        student, teachers = pair.student, [pair.teacher] if pair.teacher else []
+        # Forward, and back to the inputs; then to the weights that train.
+        self._per_token = 4 * _size(_matrices(student)) + 2 * _size(w for w in _matrices(student) if w.requires_grad)
+        self._per_token += sum(2 * _size(_matrices(teacher)) for teacher in teachers)
+        self._per_key = 3 * _attention_flops(student) + sum(map(_attention_flops, teachers))
+        self.peak = _peak_flops(device, pair.dtype)
+
+    def of(self, positions: Tensor) -> float:
+        """A token attends to those before it in its own document."""
+        return self._per_token * len(positions) + self._per_key * (positions + 1).sum().item()
+
+
+def _matrices(model: PreTrainedModel) -> list[Tensor]:
+    return [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+
+
+def _size(matrices: Iterable[Tensor]) -> int:
+    return sum(matrix.numel() for matrix in matrices)
+
+
+def _attention_flops(model: PreTrainedModel) -> int:
+    geometry = Geometry.of(model.config)
+    return 4 * geometry.layers * geometry.heads * geometry.head_dim
+
+
+@cache
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """From the data sheet for a known card. Anything else is timed on one large matrix product."""
+    if device.type == "cuda" and (card := card_named(torch.cuda.get_device_name(device))):
+        return card.teraflops * 1e12
+    size = 8192 if device.type == "cuda" else 768
+    matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
+    for _ in range(8):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,61 @@
+"""Which weights train, and how the trained ones become a checkpoint's tensors again."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.errors import UserError
+from uptrain.families import BLOCKS, Family
+from uptrain.settings import Weights
+from uptrain.training.launch import gathered
+
+
+def trains_in_full(name: str, weights: Weights, family: Family) -> bool:
+    parts = {
+        "all": [""],
+        "blocks": [f"{BLOCKS}."],
+        "attention": [f".{family.attention}."],
+        "lora": [f".{family.key}.", f".{family.value}."],
+    }
+    return any(part in name for part in parts[weights])
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def add_adapters(block: nn.Module, family: Family, rank: int, seed: int) -> None:
+    """LoRA on each of the block's matrices but K and V, which have changed too much for a low rank."""
+    from peft import LoraConfig, inject_adapter_in_model  # It takes seconds to import.
+
+    in_full = (family.key, family.value)
+    targets = [name for name, module in block.named_modules() if isinstance(module, nn.Linear) and name not in in_full]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), block)
+    for name in in_full:
+        block.get_submodule(name).requires_grad_()
+    for weight in block.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()  # peft gives adapters the dtype of the frozen matrix.
+
+
+@torch.no_grad()
+def trained_tensors(student: PreTrainedModel, like: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """The same tensors as `like` has, each in its dtype, with adapters merged. Every process has to go through them."""
+    trained = {name: w for name, w in student.named_parameters(remove_duplicate=False) if w.requires_grad}
+    for name, read in like.tensors.items():
+        stored = tensor = read()
+        up, down = (name.removesuffix("weight") + f"lora_{side}.default.weight" for side in "BA")
+        if name in trained:
+            tensor = gathered(trained[name])
+        elif up in trained:
+            tensor = stored.float() + (gathered(trained[up]) @ gathered(trained[down])).cpu()
+        # A copy, because safetensors refuses tied weights that share their memory.
+        tensor = tensor.to("cpu", stored.dtype, copy=True)
+        if not tensor.isfinite().all():
+            raise UserError(f"{name} has grown too large for {stored.dtype}. Start again with a lower --learning-rate.")
+        yield name, tensor
