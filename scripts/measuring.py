@@ -17,6 +17,7 @@ EVAL = Path(__file__).parents[1] / "eval"
 @dataclass
 class Usage:
     seconds: float = 0.0
+    """By the clock, less any time that the process spent suspended."""
     anonymous_gb: float = 0.0
     """The peak. Pages of mapped files don't count, since the system takes them back when it needs to."""
 
@@ -26,11 +27,16 @@ def usage_of(process: int) -> Iterator[Usage]:
     usage, finished, began = Usage(), threading.Event(), time.perf_counter()
 
     def watch() -> None:
+        nonlocal began
+        looked = began
         while not finished.wait(0.02):
             try:
-                kilobytes = re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+                status = Path(f"/proc/{process}/status").read_text()
             except OSError:
                 return
+            before, looked = looked, time.perf_counter()
+            began += (looked - before) * ("T (stopped)" in status)
+            kilobytes = re.findall(r"RssAnon:\s+(\d+)", status)
             usage.anonymous_gb = max([usage.anonymous_gb, *(round(int(n) * 1024 / 1e9, 2) for n in kilobytes)])
 
     watcher = threading.Thread(target=watch)

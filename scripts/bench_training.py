@@ -1,0 +1,247 @@
+"""Time uptrain's steps beside transformers.Trainer and plain distillation, into eval/training.json.
+
+Every contender gets the same random weights, batch and trained weights. Nothing is downloaded.
+"""
+
+import argparse
+import gc
+import os
+import statistics
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+import numpy as np
+import torch
+import transformers
+from measuring import record, usage_of
+from torch.nn import functional
+
+from uptrain.checkpoint.config import Geometry, parse_config, skeleton
+from uptrain.checkpoint.location import Location
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.data.mixture import Mixture
+from uptrain.data.parts import write_part
+from uptrain.data.store import write_store
+from uptrain.families import family_of
+from uptrain.hardware import best_device, has_fast_bfloat16
+from uptrain.settings import TrainSettings, Weights
+from uptrain.training.attention import kernel_name
+from uptrain.training.corpus import Corpus
+from uptrain.training.launch import Launch
+from uptrain.training.loading import load_pair
+from uptrain.training.schedule import Schedule
+from uptrain.training.trainer import Trainer
+from uptrain.training.weights import trains_in_full
+
+DEVICE = best_device()
+DTYPE = torch.bfloat16 if has_fast_bfloat16(DEVICE) else torch.float32
+WARM_UP_STEPS, TIMED_STEPS = (3, 8) if DEVICE.type == "cuda" else (1, 2)
+LEARNING_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Llama whose KV heads are cut to a quarter."""
+
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    vocabulary: int
+    tied: bool
+    weights: Weights
+    rows: int
+    length: int
+
+    def checkpoint(self, kv_heads: int) -> Checkpoint:
+        config = {
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": kv_heads,
+            "vocab_size": self.vocabulary,
+            "tie_word_embeddings": self.tied,
+        }
+        shapes = {name: weight.shape for name, weight in skeleton(parse_config(config)).state_dict().items()}
+        if self.tied:
+            del shapes["lm_head.weight"]
+        tensors = {name: partial(random_weight, name, shape) for name, shape in shapes.items()}
+        return Checkpoint(Location("random", Path()), config, tensors, [])
+
+    def student(self) -> Checkpoint:
+        return self.checkpoint(self.heads // 4)
+
+    def token_ids(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(self.vocabulary, size=(self.rows, self.length))
+
+
+SHAPES = {
+    "SmolLM2-1.7B": Shape(24, 2048, 8192, 32, 49_152, tied=True, weights="all", rows=4, length=2048),
+    # All of its weights, with their gradients and moments, would not fit on one 80 GB card.
+    "Llama-2-7B": Shape(32, 4096, 11_008, 32, 32_000, tied=False, weights="attention", rows=2, length=2048),
+    "150k-vocabulary": Shape(4, 256, 1024, 4, 151_936, tied=True, weights="all", rows=4, length=512),
+}
+
+
+@dataclass
+class Run:
+    first_loss: float
+    step_ends: list[float]
+    kernel: str
+    flops_over_peak: float = 0.0
+    """The seconds that a step would take at the hardware's peak."""
+
+
+def random_weight(name: str, shape: torch.Size) -> torch.Tensor:
+    generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(name.encode()))
+    return (torch.randn(shape, generator=generator, device=DEVICE) * 0.02 + (len(shape) == 1)).bfloat16()
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = False) -> Run:
+    schedule = Schedule(shape.length, shape.rows, WARM_UP_STEPS + TIMED_STEPS)
+    write_part(folder / "source-0", 0, shape.token_ids(), None)
+    write_store(folder / "source-0/held-out", shape.token_ids())
+    corpus = Corpus(folder, Mixture.of("random"), schedule, seed=0)
+    options = {"weights": shape.weights, "micro_batch_tokens": schedule.batch_tokens, "compile": compiled}
+    settings = TrainSettings(model="random", out=folder, tokens=1, activation_checkpointing="never", **options)
+    launch, student = Launch(DEVICE), shape.student()
+    pair = load_pair(student, shape.checkpoint(shape.heads) if distill else None, settings, DTYPE, launch)
+    trainer = Trainer(pair, corpus, settings, launch)
+    trainer.optimizer.peak_learning_rate.fill_(LEARNING_RATE)
+    losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
+    flops = trainer.flops.of(corpus.batch(schedule.sequences(0)).positions)
+    return Run(
+        losses[0], list(ends), kernel_name(DEVICE, DTYPE, Geometry.of(student.config)), flops / trainer.flops.peak
+    )
+
+
+def stock_model(checkpoint: Checkpoint, weights: Weights | None) -> transformers.PreTrainedModel:
+    model = skeleton(checkpoint.config)
+    model.config.use_cache = False
+    for name, read in checkpoint.tensors.items():
+        trains = weights is not None and trains_in_full(name, weights, family_of("llama"))
+        weight = torch.nn.Parameter(read().to(torch.float32 if trains else DTYPE), trains)
+        model.get_submodule(name.removesuffix(".weight")).weight = weight
+    model.tie_weights()
+    return model.to(DEVICE)
+
+
+def with_transformers(shape: Shape, folder: Path) -> Run:
+    ends: list[float] = []
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            ends.append(now())
+
+    steps = WARM_UP_STEPS + TIMED_STEPS
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=shape.rows,
+        max_steps=steps,
+        learning_rate=LEARNING_RATE,
+        bf16=torch.bfloat16 == DTYPE,
+        use_cpu=DEVICE.type == "cpu",
+        optim="adamw_torch_fused",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    rows = [{"input_ids": row, "labels": row} for row in torch.from_numpy(shape.token_ids())]
+    model = stock_model(shape.student(), shape.weights)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Timer()])
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return Run(trainer.state.log_history[0]["loss"], ends, "sdpa")
+
+
+def with_plain_distillation(shape: Shape, folder: Path) -> Run:
+    student, teacher = stock_model(shape.student(), shape.weights), stock_model(shape.checkpoint(shape.heads), None)
+    weights = [weight for weight in student.parameters() if weight.requires_grad]
+    optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
+    ids = torch.from_numpy(shape.token_ids()).to(DEVICE)
+
+    def step() -> float:
+        with torch.autocast(DEVICE.type, DTYPE, enabled=torch.float32 != DTYPE):
+            wanted, predicted = (
+                model(ids).logits.flatten(0, 1).float().log_softmax(-1) for model in (teacher, student)
+            )
+        loss = functional.kl_div(predicted, wanted, reduction="batchmean", log_target=True)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    losses, ends = zip(*((step(), now()) for _ in range(WARM_UP_STEPS + TIMED_STEPS)), strict=True)
+    return Run(losses[0], list(ends), "sdpa")
+
+
+def measured(contender: Callable[[Shape, Path], Run], shape: Shape) -> tuple[Run, float]:
+    """The run, and its peak memory in GB."""
+    torch.compiler.reset()
+    gc.collect()
+    if DEVICE.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    with tempfile.TemporaryDirectory() as folder, usage_of(os.getpid()) as usage:
+        run = contender(shape, Path(folder))
+    return run, torch.cuda.max_memory_allocated() / 1e9 if DEVICE.type == "cuda" else usage.anonymous_gb
+
+
+def compare(shape: Shape, compiled: bool) -> Iterator[tuple[str, dict[str, object]]]:
+    for loss, rival, run_rival in (
+        ("ce", "transformers.Trainer", with_transformers),
+        ("distill", "plain distillation", with_plain_distillation),
+    ):
+        ours = partial(with_uptrain, distill=loss == "distill")
+        contenders = {f"uptrain {loss}": ours, rival: run_rival}
+        contenders |= {f"uptrain {loss} --compile": partial(ours, compiled=True)} if compiled else {}
+        least_seconds = 0.0
+        for name, contender in contenders.items():
+            try:
+                run, gigabytes = measured(contender, shape)
+            except torch.OutOfMemoryError:
+                yield name, {"out_of_memory": True}
+                continue
+            least_seconds = run.flops_over_peak or least_seconds
+            seconds = statistics.median(end - start for start, end in pairwise(run.step_ends[WARM_UP_STEPS - 1 :]))
+            figures = {"tokens_per_second": shape.rows * shape.length / seconds, "mfu": least_seconds / seconds}
+            figures |= {"peak_gb": gigabytes, "first_loss": run.first_loss}
+            yield name, {key: round(value, 3) for key, value in figures.items()} | {"kernel": run.kernel}
+
+
+def main() -> None:
+    on_gpu = DEVICE.type == "cuda"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES) if on_gpu else ["150k-vocabulary"])
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=on_gpu)
+    parser.add_argument("--rehearse", action="store_true", help="One layer and 32 tokens, with nothing recorded.")
+    arguments = parser.parse_args()
+    for name in arguments.shapes:
+        shape = replace(SHAPES[name], layers=1, rows=2, length=16) if arguments.rehearse else SHAPES[name]
+        figures = dict(compare(shape, arguments.compile))
+        if arguments.rehearse:
+            print(name, figures)
+        else:
+            record("training", f"{name} on {torch.cuda.get_device_name() if on_gpu else 'a CPU'}", figures)
+
+
+if __name__ == "__main__":
+    main()
