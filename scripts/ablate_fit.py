@@ -13,12 +13,13 @@ from uptrain.convert import convert
 from uptrain.convert.fit.effort import PLANS, Plan
 from uptrain.settings import ConvertSettings
 
-FULL = Plan(window=256, held_out=2, analysis=8, curvature=4, block_steps=24, model_steps=24)
-CLOSED_FORM = replace(FULL, block_steps=0, model_steps=0)
+FULL = Plan(window=256, held_out=2, analysis=8, refit=24, curvature=4, block_steps=24, model_steps=24)
+CLOSED_FORM = replace(FULL, refit=0, block_steps=0, model_steps=0)
 VARIANTS = {
-    "all three passes": FULL,
+    "everything": FULL,
+    "no refit": replace(FULL, refit=0),
     "no model pass": replace(FULL, model_steps=0),
-    "no block pass": replace(FULL, block_steps=0),
+    "no block steps": replace(FULL, block_steps=0),
     "closed form": CLOSED_FORM,
     "closed form, neighbours grouped": replace(CLOSED_FORM, regroup=False),
     "closed form, copying unprotected": replace(CLOSED_FORM, protect_copying=False),
@@ -31,12 +32,12 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="Holds corpus/ and wikitext2/.")
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--groups", type=int, default=2)
-    parser.add_argument("--only", default="", help="Run the variants whose names start with this.")
+    parser.add_argument("--only", nargs="+", default=[""], help="Run the variants whose names start with these.")
     arguments = parser.parse_args()
     data, prefix = arguments.data_dir, f"{arguments.model} --groups {arguments.groups}"
     record("fit-ablation", f"{prefix}: original", quality(arguments.model, data, "valid"))
     for name, plan in VARIANTS.items():
-        if not name.startswith(arguments.only):
+        if not name.startswith(tuple(arguments.only)):
             continue
         PLANS["default"] = plan
         with tempfile.TemporaryDirectory() as out:

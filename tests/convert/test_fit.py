@@ -15,8 +15,8 @@ from uptrain.evaluation import evaluate
 from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
 from uptrain.training import train
 
-SMALL = Plan(window=48, held_out=2, analysis=4, curvature=2, block_steps=12, model_steps=12)
-CLOSED_FORM = replace(SMALL, block_steps=0, model_steps=0)
+SMALL = Plan(window=48, held_out=2, analysis=4, refit=12, curvature=2, block_steps=12, model_steps=12)
+CLOSED_FORM = replace(SMALL, refit=0, block_steps=0, model_steps=0)
 SCALED_ROPE = {
     "linear": {"factor": 2.0},
     "yarn": {"factor": 2.0, "original_max_position_embeddings": 32},
@@ -99,6 +99,7 @@ def test_each_pass_and_widening_help(family, fit, tmp_path):
     assert divergence(fit(source, 2, CLOSED_FORM, "closed"), source) < divergence(pooled, source)
     closed, refined = results_of(tmp_path / "closed"), results_of(fit(source, 2))
     assert refined["held_out_kl"]["model"] < refined["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
+    assert all(layer["errors"]["refitted"] < layer["errors"]["closed form"] for layer in refined["layers"])
     widened = results_of(fit(source, 2, CLOSED_FORM, "widened", widen=2))
     assert widened["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
 
@@ -106,6 +107,9 @@ def test_each_pass_and_widening_help(family, fit, tmp_path):
 def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
     monkeypatch.setattr("uptrain.convert.fit.block_pass._STEP_SIZES", [1e3] * 4)
     monkeypatch.setattr("uptrain.convert.fit.model_pass._STEP_SIZE", 1e3)
+    monkeypatch.setattr(
+        "uptrain.convert.fit.job.refit_output", lambda block, *_: [matrix * torch.nan for matrix in block.matrices()]
+    )
     out = fit(source, 2)
     assert results_of(out)["kept"] == "blocks"
     assert [layer["kept"] for layer in results_of(out)["layers"]] == ["closed form"] * tiny.LAYERS

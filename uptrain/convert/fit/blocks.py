@@ -1,6 +1,7 @@
 """One transformer block as the fit sees it: a function of hidden states, with four matrices to change."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ class Projections(NamedTuple):
     key: Tensor
     value: Tensor
     output: Tensor
+
+
+class _Attended(Exception):
+    """Leaves a block once its attention has run."""
 
 
 class Architecture:
@@ -85,13 +90,31 @@ class Block:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """One batch, [tokens, hidden]."""
-        outputs = []
+        return torch.cat([self._run(rows).flatten(0, 1) for rows in self._rows(hidden)])
+
+    @torch.no_grad()
+    def attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The heads' outputs, and the hidden states with the attention's added. The costly MLP is not run."""
+        heads, outputs = [], []
+
+        def stop(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            heads.append(inputs[0].flatten(0, 1).float())
+            outputs.append(output.flatten(0, 1))
+            raise _Attended
+
+        with self.linears[-1].register_forward_hook(stop):
+            for rows in self._rows(hidden):
+                with suppress(_Attended):
+                    self._run(rows)
+        return torch.cat(heads), hidden.to(self.architecture.model.device) + torch.cat(outputs)
+
+    def _rows(self, hidden: Tensor) -> list[Tensor]:
+        return self.architecture.layout.split(hidden.to(self.architecture.model.device))
+
+    def _run(self, rows: Tensor) -> Tensor:
         with self.precision():
-            for rows in self.architecture.layout.split(hidden.to(self.architecture.model.device)):
-                positions = torch.arange(rows.shape[1], device=rows.device)[None]
-                rotations = self.architecture.rotary(rows, positions)
-                outputs.append(self.module(rows, attention_mask=None, position_embeddings=rotations).flatten(0, 1))
-        return torch.cat(outputs)
+            rotations = self.architecture.rotary(rows, torch.arange(rows.shape[1], device=rows.device)[None])
+            return self.module(rows, attention_mask=None, position_embeddings=rotations)
 
     def precision(self) -> torch.autocast:
         enabled = self.architecture.attention_dtype == torch.bfloat16

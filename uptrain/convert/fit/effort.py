@@ -13,6 +13,8 @@ class Plan:
     held_out: int
     analysis: int
     """For the closed form."""
+    refit: int
+    """For the output projection's regression."""
     curvature: int
     """For shaping the gradient steps."""
     block_steps: int
@@ -28,15 +30,17 @@ class Plan:
 
     @property
     def block_batches(self) -> int:
-        return max(self.curvature, self.block_steps)
+        return max(self.refit, self.curvature, self.block_steps)
 
 
 PLANS: dict[Effort, Plan] = {
-    "quick": Plan(window=256, held_out=2, analysis=5, curvature=2, block_steps=8, model_steps=0),
-    "default": Plan(window=512, held_out=3, analysis=12, curvature=4, block_steps=32, model_steps=96),
-    "thorough": Plan(window=2048, held_out=2, analysis=16, curvature=4, block_steps=128, model_steps=512),
+    "quick": Plan(window=256, held_out=2, analysis=5, refit=8, curvature=2, block_steps=6, model_steps=0),
+    "default": Plan(window=512, held_out=3, analysis=12, refit=24, curvature=4, block_steps=12, model_steps=96),
+    "thorough": Plan(window=2048, held_out=2, analysis=16, refit=128, curvature=4, block_steps=128, model_steps=512),
 }
-_DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(window=512, held_out=2, analysis=8, curvature=3, block_steps=26, model_steps=10)
+_DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(
+    window=512, held_out=2, analysis=5, refit=16, curvature=2, block_steps=6, model_steps=26
+)
 _LARGE_MODEL = 500_000_000
 
 

@@ -1,7 +1,7 @@
 """Order the fit's three passes, save each layer as it is finished, and keep only what helps on held-out text."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from uptrain.convert.fit.grouping import best_groups, neighbours
 from uptrain.convert.fit.model_pass import ModelPass
 from uptrain.convert.fit.objective import Objective
 from uptrain.convert.fit.predictions import mean_divergence, perplexity
+from uptrain.convert.fit.refit import refit_output
 from uptrain.convert.fit.workspace import Workspace
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS, Family
@@ -57,9 +58,30 @@ def fit(
 def _working_bytes(target: Architecture, plan: Plan) -> int:
     """An upper estimate: hidden states, and each layer's saved attention, sensitivity and optimiser state."""
     width, geometry = target.config.hidden_size, target.geometry
-    states = 2 * target.layout.window * width * max(2 * plan.batches, geometry.layers * plan.analysis)
+    states = 2 * target.layout.window * width * max(3 * plan.batches, geometry.layers * plan.analysis)
     attention = 2 * width * geometry.head_dim * (geometry.heads + geometry.kv_heads)
     return 4 * (states + geometry.layers * (width**2 + attention * (5 if plan.model_steps else 2)))
+
+
+class _Best:
+    """Leaves a block with whichever matrices have given it the least held-out error, as they will be stored."""
+
+    def __init__(self, block: Block, error_of: Callable[[Block], float]) -> None:
+        self._block, self._error_of = block, error_of
+        self.step, self.tensors = "closed form", block.architecture.tensors_of(block.matrices())
+        self.errors = {self.step: error_of(block)}
+
+    @property
+    def error(self) -> float:
+        return self.errors[self.step]
+
+    def consider(self, step: str, matrices: Iterable[Tensor]) -> None:
+        tensors = self._block.architecture.tensors_of(matrices)
+        self._block.module.load_state_dict(tensors, strict=False)
+        self.errors[step] = self._error_of(self._block)
+        if self.errors[step] < self.error:
+            self.step, self.tensors = step, tensors
+        self._block.module.load_state_dict(self.tensors, strict=False)
 
 
 @dataclass(frozen=True)
@@ -127,41 +149,38 @@ class _Fit:
         converted = self._embedded(self.plan.held_out + self.plan.block_batches)
         with progress_bar("Refining blocks", len(self._layers), "layers") as bar:
             for layer in self._layers:
-                block = self.source.block(layer)
-                block.advance(original)
                 if self.workspace.has(f"blocks-{layer}"):
                     log.info("Layer %d was fitted by an earlier run.", layer)
+                    self.source.block(layer).advance(original)
                 else:
-                    self._refine_block(layer, block, converted, original)
-                del block
+                    self._refine_block(layer, converted, original)
                 self._saved("blocks", layer).advance(converted)
                 bar.update()
         return original, converted
 
-    def _refine_block(self, layer: int, original: Block, inputs: Tensor, targets: Tensor) -> None:
-        held_out, device = self.plan.held_out, self.source.model.device
-        sensitivity = self.workspace.tensors(f"sensitivity-{layer}")["matrix"]().to(device)
+    def _refine_block(self, layer: int, inputs: Tensor, targets: Tensor) -> None:
+        """`targets` arrive as the original block's inputs, and are advanced to its outputs."""
+        plan, held_out = self.plan, self.plan.held_out
+        original, block = self.source.block(layer), self._saved("closed-form", layer)
+        attended = self.workspace.scratch(targets[: max(1, plan.refit)].shape)[: plan.refit]
+        for batch, stored in zip(targets[held_out:], attended, strict=False):
+            stored.copy_(original.attend(batch)[1])
+        original.advance(targets)
+        sensitivity = self.workspace.tensors(f"sensitivity-{layer}")["matrix"]().to(self.source.model.device)
         objective = Objective(sensitivity, self.source.mlp_dtype)
-        error_of: Callable[[Block], float] = partial(
-            objective.error_of, inputs=inputs[:held_out], targets=targets[:held_out]
-        )
-        block = self._saved("closed-form", layer)
-        kept, tensors = "closed form", self.target.tensors_of(block.matrices())
-        errors = {kept: error_of(block)}
-        if not np.isfinite(errors[kept]):
+        best = _Best(block, partial(objective.error_of, inputs=inputs[:held_out], targets=targets[:held_out]))
+        if not np.isfinite(best.error):
             raise UserError(f"Layer {layer} overflows once its heads are shared. Convert a float32 copy of the model.")
-        if self.plan.block_steps:
-            batches = inputs[held_out:], targets[held_out:]
-            matrices = refine_block(block, original, objective, *batches, self.plan, self._generator(1, layer))
-            refined = self.target.tensors_of(matrices)
-            block.module.load_state_dict(refined, strict=False)
-            errors["refined"] = error_of(block)
-            if errors["refined"] < errors[kept]:
-                kept, tensors = "refined", refined
+        inputs, targets = inputs[held_out:], targets[held_out:]
+        if plan.refit:
+            best.consider("refitted", refit_output(block, inputs[: plan.refit], attended))
+        if plan.block_steps:
+            generator = self._generator(1, layer)
+            best.consider("refined", refine_block(block, original, objective, inputs, targets, plan, generator))
         groups = self.workspace.record(f"closed-form-{layer}")
-        record = {"error": errors[kept], "kept": kept, "errors": errors, "groups": groups}
-        self.workspace.save(f"blocks-{layer}", tensors, record)
-        log.info("Layer %d: held-out error %s", layer, ", ".join(f"{e:.3f} {step}" for step, e in errors.items()))
+        record = {"error": best.error, "kept": best.step, "errors": best.errors, "groups": groups}
+        self.workspace.save(f"blocks-{layer}", best.tensors, record)
+        log.info("Layer %d: held-out error %s", layer, ", ".join(f"{e:.3f} {step}" for step, e in best.errors.items()))
 
     def _refine_model(self, targets: Tensor, start_divergence: float) -> Tensor:
         """Returns the held-out batches' last hidden states."""

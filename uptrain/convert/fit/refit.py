@@ -1,0 +1,35 @@
+"""Refit the output projection by ridge regression, on what the shared heads really attend to.
+
+The closed form takes each head's attention pattern to be unchanged. Much of what that misses is a constant offset,
+or otherwise linear in the heads' outputs, and so is part of the error that comes up from the layers below.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from uptrain.convert.fit.blocks import Block, Projections
+from uptrain.convert.fit.objective import token_sizes
+
+# The closed form's answer counts for as much as this many tokens for each of the projection's columns.
+_PRIOR_TOKENS_PER_COLUMN = 6
+
+
+@torch.no_grad()
+def refit_output(block: Block, inputs: Tensor, targets: Tensor) -> Projections:
+    """`targets` are the original model's hidden states just after this block's attention."""
+    matrices = block.matrices()
+    columns = matrices.output.shape[1]
+    moment, correlation = matrices.output.new_zeros(columns, columns), torch.zeros_like(matrices.output)
+    for batch, wanted in zip(inputs, targets, strict=True):
+        heads, attended = block.attend(batch)
+        wanted = wanted.to(attended.device)
+        # Errors are relative, or the first token's huge activation would be all that is fitted.
+        sizes = token_sizes(wanted)
+        heads = functional.pad(heads, (0, columns - heads.shape[1]), value=1.0) / sizes
+        moment.addmm_(heads.T, heads)
+        correlation.addmm_(((wanted - attended) / sizes).T, heads)
+    ridge = moment.diagonal().median() * _PRIOR_TOKENS_PER_COLUMN * columns / inputs.shape[:2].numel()
+    moment.diagonal().add_(ridge.clamp(min=1e-30))
+    correction = torch.linalg.solve_ex(moment, correlation, left=False).result
+    return matrices._replace(output=matrices.output + correction)
