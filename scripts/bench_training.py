@@ -32,10 +32,10 @@ from uptrain.data.parts import write_part
 from uptrain.data.store import write_store
 from uptrain.families import family_of
 from uptrain.hardware import best_device, has_fast_bfloat16
+from uptrain.launch import Launch
 from uptrain.settings import TrainSettings, Weights
 from uptrain.training.attention import kernel_name
 from uptrain.training.corpus import Corpus
-from uptrain.training.launch import Launch
 from uptrain.training.loading import load_pair
 from uptrain.training.schedule import Schedule
 from uptrain.training.trainer import Trainer

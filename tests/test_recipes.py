@@ -6,7 +6,8 @@ import pytest
 from uptrain.cli import main
 from uptrain.errors import UserError
 from uptrain.recipe import STAGES, load_recipe, shipped_recipes
-from uptrain.settings import ConvertSettings, TrainSettings
+from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
+from uptrain.yaml_files import shipped
 
 
 def recipe(tmp_path, text):
@@ -63,7 +64,14 @@ def test_convert_takes_the_current_folder_if_it_is_a_checkpoint(source, monkeypa
     assert (source / "source-gqa1/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("command", ["convert", "train", "eval", "run"])
+@pytest.mark.parametrize("command", ["plan", "convert", "train", "eval", "bench", "run"])
 def test_help_needs_no_torch(command):
     program = f"import sys; sys.modules['torch'] = None; from uptrain.cli import main; main([{command!r}, '--help'])"
-    assert "--seed" in subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "--recipe" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+@pytest.mark.parametrize("name", shipped("eval/suites"))
+def test_a_suite_beats_the_recipe_and_flags_beat_the_suite(name, tmp_path):
+    loaded = recipe(tmp_path, "model: m\neval: {tasks: gsm8k}")
+    settings = loaded.settings(EvalSettings, {"suite": name, "windows": "3"})
+    assert (settings.tasks[:2], settings.windows) == (["perplexity", "kl"], 3)

@@ -1,4 +1,4 @@
-"""Common GPUs, from their makers' data sheets."""
+"""Common GPUs, from their makers' data sheets, and what any GPU allows."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from dataclasses import dataclass
 class Card:
     pattern: str
     """Matches the name that CUDA reports."""
-    memory_gb: int
-    gb_per_second: int
+    memory_gb: float
+    """As sold, which for memory means GiB."""
+    gb_per_second: float
     teraflops: int
     """Dense bfloat16, with float32 accumulation."""
 
@@ -29,3 +30,13 @@ CARDS = {
 
 def card_named(cuda_name: str) -> Card | None:
     return next((card for card in CARDS.values() if re.search(card.pattern, cuda_name)), None)
+
+
+def roofline_seconds(read_bytes: float, flops: float, bytes_per_second: float, flops_per_second: float) -> float:
+    """Reading and arithmetic can overlap, so the slower of the two is the bound."""
+    return max(read_bytes / bytes_per_second, flops / flops_per_second)
+
+
+def tensor_parallel_sizes(heads: int, kv_heads: int) -> list[int]:
+    """Each GPU needs whole query heads, and either whole KV heads or a copy of one."""
+    return [size for size in (1, 2, 4, 8) if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)]

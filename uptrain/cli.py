@@ -9,21 +9,25 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from uptrain.errors import Terminated, UserError, one_line
-from uptrain.recipe import DEFAULT_RECIPE, STAGES, load_recipe
-from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
+from uptrain.recipe import COMMANDS, DEFAULT_RECIPE, STAGES, Recipe, load_recipe
+from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, PlanSettings, TrainSettings
 
+_GATE_FAILED = 3
 _SUMMARIES = {
+    "plan": "From a config alone: what each group count saves in serving, and costs in training.",
     "convert": "Merge a checkpoint's KV heads into groups.",
     "train": "Uptrain a converted checkpoint.",
     "eval": "Compare models on benchmarks, perplexity and KV size.",
+    "bench": "Measure prefill speed, decode speed and cache memory, side by side.",
     "run": "Convert, uptrain and compare, as a recipe says. A rerun continues where it stopped.",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = vars(_parser().parse_args(arguments))
+    as_json = flags.pop("json", False)
     try:
-        result = _execute(flags.pop("command"), flags)
+        result = _execute(flags.pop("command"), load_recipe(flags.pop("named", flags.pop("recipe", None))), flags)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -37,18 +41,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(stop, file=sys.stderr)
         return 143
     if result is not None:
-        print(result)
-    return 0
+        print(result.model_dump_json(indent=2) if as_json else result)
+    return _GATE_FAILED if getattr(result, "shortfalls", None) else 0
 
 
-def _execute(command: str, flags: dict[str, Any]) -> object:
-    recipe = load_recipe(flags.pop("named", flags.pop("recipe", None)))
+def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
     _set_up_libraries()
     if command == "run":
         from uptrain.pipeline import run
 
         return run(recipe, **flags)
-    settings = recipe.settings(STAGES[command], flags)
+    settings = recipe.settings(COMMANDS[command], flags)
+    if isinstance(settings, PlanSettings):
+        from uptrain.serving.plan import plan
+
+        return plan(settings)
+    if isinstance(settings, BenchSettings):
+        from uptrain.serving.bench import bench
+
+        return bench(settings)
     if isinstance(settings, ConvertSettings):
         from uptrain.convert import convert
 
@@ -92,18 +103,20 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--model", help=ConvertSettings.model_fields["model"].description)
     run.add_argument("--out", help="Folder for all three stages (default: runs/RECIPE).")
     shared = {"model", "models", "out"}
-    for stage, schema in STAGES.items():
-        group = run.add_argument_group(stage)
+    for stage, schema in COMMANDS.items():
+        group = run.add_argument_group(stage) if stage in STAGES else None
         for key, field in schema.model_fields.items():
-            if key == "models" or (stage, key) == ("convert", "model"):
+            if key == "models" or (key == "model" and stage != "train"):
                 commands[stage].add_argument(
                     key, nargs="*" if key == "models" else "?", metavar="MODEL", help=field.description
                 )
             else:
                 _add_flag(commands[stage], key, field)
-            if key not in shared:
+            if group and key not in shared:
                 _add_flag(group, key, field)
                 shared.add(key)
+    for name in ("plan", "bench"):
+        commands[name].add_argument("--json", action="store_true", help="Print JSON instead of tables.")
     for command in commands.values():
         command.add_argument(
             "--recipe", help=f"Read settings from a recipe (default: {DEFAULT_RECIPE}, if there is one)."

@@ -1,5 +1,6 @@
 """Output folders that appear whole or not at all, and never replace a user's files."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from uptrain.errors import UserError
+from uptrain.errors import UserError, one_line
 
 _LOCK = "uptrain.lock"
 
@@ -63,6 +64,18 @@ def working_on(out: Path) -> Iterator[Path]:
         else:
             lock.release()
             (work / _LOCK).touch()  # Marks the folder as ours; some lock implementations remove their file.
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}, so it is not a complete checkpoint.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
 
 
 def write_atomically(file: Path, text: str) -> None:

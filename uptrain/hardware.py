@@ -1,6 +1,13 @@
-"""Where to compute, and in which number format."""
+"""Where to compute, in which number format, and what the hardware can do."""
 
+import time
+from collections.abc import Callable
+from functools import cache
+
+import psutil
 import torch
+
+from uptrain.cards import Card, card_named
 
 
 def best_device() -> torch.device:
@@ -17,3 +24,50 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def inference_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """bfloat16 only for weights released in it: other models, such as Pythia, can lose much of their quality."""
     return torch.bfloat16 if stored == torch.bfloat16 and has_fast_bfloat16(device) else torch.float32
+
+
+def scoring_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """On a CPU, 16-bit arithmetic is often very slow, and makes results depend on the processor."""
+    return torch.float32 if device.type == "cpu" else stored
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return psutil.virtual_memory().available
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """From the data sheet for a known card. Anything else is timed on one large matrix product."""
+    if card := _card(device):
+        return card.teraflops * 1e12
+    size = 8192 if device.type == "cuda" else 768
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / _least_seconds(lambda: (matrix @ matrix)[0, 0])
+
+
+@cache
+def peak_bandwidth(device: torch.device) -> float:
+    """Bytes a second: from the data sheet, or timed on reading a tensor too large for any cache."""
+    if card := _card(device):
+        return card.gb_per_second * 1e9
+    values = torch.ones(2**27, device=device)
+    return values.nbytes / _least_seconds(values.sum)
+
+
+def _card(device: torch.device) -> Card | None:
+    return card_named(device_name(device))
+
+
+def _least_seconds(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        began = time.perf_counter()
+        work().item()
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import psutil
 import torch
@@ -18,6 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from uptrain.errors import UserError
 from uptrain.hardware import best_device
+
+T = TypeVar("T")
 
 # The first process does some slow work alone, such as writing the result. The usual limit is ten minutes.
 _PATIENCE = timedelta(hours=2)
@@ -54,6 +57,19 @@ class Launch:
 
     def wait_for_all(self) -> None:
         self.summed(0)
+
+    def from_main(self, value: T) -> T:
+        """The first process's value, in every process."""
+        box = [value]
+        if self.processes > 1:
+            distributed.broadcast_object_list(box)
+        return box[0]
+
+    def from_each(self, value: T) -> list[T]:
+        values = [value] * self.processes
+        if self.processes > 1:
+            distributed.all_gather_object(values, value)
+        return values
 
     def __str__(self) -> str:
         scheme = f" with FSDP2 in {self.mesh.shape[-1]} shards" if self.mesh else " with DDP" * (self.processes > 1)

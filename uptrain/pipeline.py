@@ -25,7 +25,7 @@ S = TypeVar("S", bound=Settings)
 RECORD = "uptrain-run.json"
 # These change where or how fast a stage runs, but not its result.
 _INCIDENTAL = {
-    *("model", "models", "out", "wandb_project", "batch_size"),
+    *("model", "models", "out", "wandb_project", "batch_size", "cache_dir"),
     *("save_every", "micro_batch_tokens", "activation_checkpointing", "compile"),
 }
 
@@ -88,7 +88,7 @@ def run(recipe: Recipe, **flags: Any) -> Results:
             comparison.out,
             comparison.models,
             comparison.text,
-            lambda: evaluation.evaluate(comparison, labels),
+            lambda: evaluation.evaluate(comparison, labels, gate_last_only=True),
         )
     return Results.read(comparison.out)
 

@@ -5,22 +5,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
-from uptrain.errors import UserError, one_line
-from uptrain.settings import ConvertSettings, EvalSettings, Settings, TrainSettings
+from uptrain.errors import UserError
+from uptrain.settings import (
+    SUITE_KEYS,
+    BenchSettings,
+    ConvertSettings,
+    EvalSettings,
+    PlanSettings,
+    Settings,
+    TrainSettings,
+)
+from uptrain.yaml_files import find_yaml, read_yaml, shipped
 
 S = TypeVar("S", bound=Settings)
 
 STAGES: dict[str, type[Settings]] = {"convert": ConvertSettings, "train": TrainSettings, "eval": EvalSettings}
+COMMANDS: dict[str, type[Settings]] = {"plan": PlanSettings, **STAGES, "bench": BenchSettings}
 DEFAULT_RECIPE = Path("uptrain.yaml")
 # The stages' folders under a recipe's `out`.
 OUTPUTS = {"convert": "converted", "train": "uptrained", "eval": "eval"}
 
 _SHARED_KEYS = ("model", "out", "seed", "wandb_project")
 # A flag also cancels the recipe's keys that would contradict it.
-_CANCELS = {"fraction": ["tokens"], "pretrain_tokens": ["tokens"]}
+_CANCELS = {"suite": list(SUITE_KEYS), "fraction": ["tokens"], "pretrain_tokens": ["tokens"]}
 _FIT_KEYS = ["calibration", "widen", "effort"]
 
 
@@ -32,13 +41,13 @@ class Recipe:
     def settings(self, schema: type[S], flags: dict[str, Any] | None = None) -> S:
         """One stage's settings. Flags beat the stage's section, which beats the shared keys."""
         flags = flags or {}
-        stage = next(name for name, known in STAGES.items() if known is schema)
+        stage = next(name for name, known in COMMANDS.items() if known is schema)
         values = self._implied(stage) | self.section(stage)
         cancelled = [key for flag in flags for key in _CANCELS.get(flag, [])]
         cancelled += _FIT_KEYS if flags.get("method", "fit") != "fit" else []
         cancelled += ["method"] if "calibration" in flags else []
         values = {key: value for key, value in values.items() if key not in cancelled} | flags
-        if stage == "convert" and "model" not in values and Path("config.json").is_file():
+        if stage in ("plan", "convert") and "model" not in values and Path("config.json").is_file():
             values["model"] = "."
         try:
             return schema.model_validate(values)
@@ -69,51 +78,32 @@ class Recipe:
         )
         source = self.section("convert").get("model", self.content.get("model"))
         inputs = {
+            "plan": {"model": source},
             "convert": {"model": source},
             "train": {"model": converted},
             "eval": {"models": [model for model in (source, converted, uptrained) if model]},
+            "bench": {"models": [model for model in (source, converted) if model]},
         }
-        values = self.content | inputs[stage] | {"out": self.root / OUTPUTS[stage]}
-        return {key: value for key, value in values.items() if key in STAGES[stage].model_fields and value is not None}
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML silently keeps the last of two equal keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in keys[:position]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+        values = self.content | inputs[stage] | {"out": self.root / OUTPUTS.get(stage, "")}
+        return {
+            key: value for key, value in values.items() if key in COMMANDS[stage].model_fields and value is not None
+        }
 
 
 def load_recipe(name: str | Path | None = None) -> Recipe:
     """A recipe file, or a shipped recipe by name. With neither, ./uptrain.yaml if there is one."""
     if name is None and not DEFAULT_RECIPE.is_file():
         return Recipe()
-    shipped = shipped_recipes()
-    path = Path(name or DEFAULT_RECIPE).expanduser()
-    if not path.is_file():
-        if str(name) not in shipped:
-            raise UserError(f"There is no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}.")
-        path = shipped[str(name)]
-    try:
-        with path.open("rb") as stream:
-            content = yaml.load(stream, _Loader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {one_line(error)}") from None
-    _check_keys(content, [*_SHARED_KEYS, *STAGES], str(path))
-    for stage, schema in STAGES.items():
+    path = find_yaml(str(name or DEFAULT_RECIPE), "recipe", shipped_recipes())
+    content = read_yaml(path)
+    _check_keys(content, [*_SHARED_KEYS, *COMMANDS], str(path))
+    for stage, schema in COMMANDS.items():
         _check_keys(content.get(stage) or {}, list(schema.model_fields), f"the {stage} section of {path}")
     return Recipe(content, path.stem)
 
 
 def shipped_recipes() -> dict[str, Path]:
-    package = Path(__file__).parent
-    # A wheel carries the recipes inside the package; a checkout keeps them beside it.
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    return shipped("recipes")
 
 
 def _check_keys(content: object, known: list[str], where: str) -> None:

@@ -1,13 +1,17 @@
 """Each stage's settings: one schema for flags, recipes and the Python API."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from uptrain.units import parse_count, parse_share
+from uptrain.cards import CARDS
+from uptrain.units import parse_count, parse_length, parse_share
+from uptrain.yaml_files import find_yaml, read_yaml, shipped
 
 SELF = "self"
+OWN_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
+SUITE_KEYS = ("tasks", "limit", "text", "windows", "recall_lengths", "chat_template", "min_retention")
 
 
 def _as_text(value: object) -> object:
@@ -19,7 +23,13 @@ def _as_mixture(value: object) -> object:
 
 
 def _as_list(value: object) -> object:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    return [part.strip() for part in str(value).split(",") if part.strip()] if isinstance(value, str | int) else value
+
+
+def _known_card(name: str) -> str:
+    if name.lower() not in CARDS:
+        raise ValueError(f"choose from {', '.join(CARDS)}, or give --gpu-memory and --gpu-bandwidth")
+    return name.lower()
 
 
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
@@ -29,14 +39,20 @@ Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Effort = Literal["quick", "default", "thorough"]
 Weights = Literal["all", "blocks", "attention", "lora"]
-TaskName = Literal["perplexity", "mmlu", "gsm8k", "humaneval"]
+Length = Annotated[int, BeforeValidator(parse_length), Field(ge=16)]
+Lengths = Annotated[list[Length], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
-class ConvertSettings(Settings):
+class Tracked(Settings):
+    wandb_project: Name | None = None
+    """Log to this W&B project, online. Without it the W&B run stays offline, in the output folder."""
+
+
+class ConvertSettings(Tracked):
     model: Name
     """Hub name or folder of the source checkpoint."""
     groups: Count
@@ -70,11 +86,6 @@ class ConvertSettings(Settings):
         if self.groups % self.widen:
             raise ValueError(f"--widen {self.widen} must divide --groups {self.groups}")
         return self
-
-
-class Tracked(Settings):
-    wandb_project: Name | None = None
-    """Log to this W&B project, online. Without it the W&B run stays offline, in the output folder."""
 
 
 class TrainSettings(Tracked):
@@ -145,19 +156,77 @@ class EvalSettings(Tracked):
     """Hub names or folders. Each is compared with the first."""
     out: Folder
     """Folder for results.json and report.html."""
-    tasks: Annotated[list[TaskName], BeforeValidator(_as_list), Field(min_length=1)] = list(get_args(TaskName))
-    """Any of perplexity, mmlu, gsm8k and humaneval, separated by commas (default: all)."""
+    suite: Name | None = None
+    """Start from a named set of these options: quick, release, commonsense, or a YAML file."""
+    tasks: Annotated[list[Name], BeforeValidator(_as_list), Field(min_length=1)] = list(OWN_TASKS)
+    """perplexity, kl, recall, mmlu, gsm8k, humaneval (the default is all six) or any lm-eval task, with commas."""
     data_dir: Folder | None = None
     """Read the sets from this folder, in their original formats, instead of the hub."""
     limit: Count | None = None
     """Score a seeded sample of this many questions from each benchmark, the same for every model."""
     text: Name | None = None
-    """Text for perplexity: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
+    """Text for perplexity and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
     windows: Count = 40
-    """How many windows of 512 tokens perplexity is measured on."""
+    """How many windows of 512 tokens perplexity and kl are measured on."""
+    recall_lengths: Lengths = [256, 1024, 4096]
+    """The prompts' lengths in tokens, each cut to the models' context (default: 256,1024,4096)."""
+    chat_template: bool = False
+    """Put questions through each model's chat template, except in recall and humaneval, which are completions."""
+    backend: Literal["transformers", "vllm"] = "transformers"
+    """What answers the questions. perplexity and kl always use transformers."""
     batch_size: Count | None = None
-    """Questions per batch (default: 8, or 1 for MMLU on a CPU)."""
+    """Questions per batch (default: 8, or 1 for multiple choice on a CPU)."""
+    min_retention: Share | None = None
+    """Exit with status 3 unless each model keeps this share of each of the first one's scores, such as 0.98."""
+    cache_dir: Folder | None = None
+    """Where answers are kept between runs (default: uptrain/ in $XDG_CACHE_HOME or ~/.cache)."""
     unsafe_no_sandbox: bool = False
-    """Run HumanEval's generated code with no sandbox. It can then read and change your files."""
+    """Run generated code with no sandbox. It can then read and change your files."""
     seed: Seed = 0
     """Seed for everything random."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_the_suite(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if not values.get("suite"):
+            return values
+        suite = read_yaml(find_yaml(str(values["suite"]), "suite", shipped("eval/suites")))
+        if not isinstance(suite, dict) or suite.keys() - SUITE_KEYS:
+            raise ValueError(f"a suite has lines of `key: value`, with keys from {', '.join(SUITE_KEYS)}")
+        return suite | values
+
+    @model_validator(mode="after")
+    def _a_gate_has_something_to_compare(self) -> Self:
+        if self.min_retention and len(self.models) < 2:
+            raise ValueError("--min-retention needs at least two models")
+        return self
+
+
+class PlanSettings(Settings):
+    model: Name
+    """Hub name or folder. Only its config.json is read."""
+    context: Length | None = None
+    """Tokens in each request, such as 32k (default: the model's context, up to 8k)."""
+    batch: Count = 32
+    """Requests served at once."""
+    gpu: Annotated[str, AfterValidator(_known_card)] = "h100"
+    """b200, h200, h100, h100-pcie, a100, a100-40, l40s, l4 or rtx4090."""
+    gpu_memory: Annotated[float, Field(ge=0.1)] | None = None
+    """Each GPU's memory in GB, for another card."""
+    gpu_bandwidth: Annotated[float, Field(gt=0)] | None = None
+    """Each GPU's memory bandwidth in GB/s, for another card."""
+    gpus: Count | None = None
+    """How many GPUs serve one copy of the model (default: the fewest that hold it)."""
+    pretrain_tokens: Count | None = None
+    """How many tokens the model was pre-trained on (default: 2T is assumed)."""
+    tokens: Count | None = None
+    """An uptraining budget to cost as well, such as 500M."""
+
+
+class BenchSettings(Settings):
+    models: Annotated[list[Name], Field(min_length=1)]
+    """Hub names or folders. Each is compared with the first."""
+    batches: Annotated[list[Count], BeforeValidator(_as_list), Field(min_length=1)] = [1, 8, 32]
+    """Batch sizes to decode at (default: 1,8,32)."""
+    contexts: Lengths | None = None
+    """Context lengths to decode at (default: 128,2k,8k, each cut to the models' context)."""

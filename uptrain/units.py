@@ -2,6 +2,7 @@
 
 from decimal import Decimal, InvalidOperation
 
+GIB = 2**30
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _LARGEST_COUNT = 10**15
 
@@ -28,3 +29,20 @@ def parse_share(value: object) -> object:
     if isinstance(value, str) and value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
     return value
+
+
+def parse_length(value: object) -> object:
+    """Read a context of `128k` as 131,072 tokens, as model makers mean it."""
+    if isinstance(value, str) and value.strip()[-1:] in ("k", "K") and value.strip()[:-1].isdigit():
+        return int(value.strip()[:-1]) * 1024
+    return parse_count(value)
+
+
+def count_in_words(count: int) -> str:
+    suffix, scale = next(((s, scale) for s, scale in reversed(_SUFFIXES.items()) if count >= scale * 0.9995), ("", 1))
+    return f"{count / scale:.3g}{suffix if suffix == 'k' else suffix.upper()}"
+
+
+def bytes_in_words(size: int) -> str:
+    unit, scale = next(pair for pair in (("GiB", GIB), ("MiB", 2**20), ("KiB", 0)) if size >= pair[1])
+    return f"{size / (scale or 1024):,.1f} {unit}"

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -7,7 +8,9 @@ from transformers import PreTrainedTokenizerFast
 
 from tests import tiny
 from uptrain.errors import UserError
-from uptrain.evaluation.benchmarks import Benchmark, Harness
+from uptrain.evaluation.backends import Harness
+from uptrain.evaluation.benchmarks import Benchmark
+from uptrain.evaluation.recall import DEPTHS, Recall
 from uptrain.settings import EvalSettings
 
 
@@ -18,7 +21,7 @@ class Scripted(LM):
 
     def __init__(self, answer):
         super().__init__()
-        self.answer, self.prompts = answer, []
+        self.answer, self.prompts, self.tokenizer = answer, [], tiny.tokenizer()
 
     def generate_until(self, requests):
         self.prompts += [request.args[0] for request in requests]
@@ -32,7 +35,9 @@ class Scripted(LM):
 
 
 def benchmark(name, data_dir, **options):
-    return Benchmark(name, EvalSettings(models=["m"], out="o", data_dir=data_dir, **options))
+    built = Benchmark(name, EvalSettings(models=["m"], out="o", data_dir=data_dir, **options))
+    built.leave_room_for_prompts(Scripted.max_length)
+    return built
 
 
 def last_number(pattern, prompt):
@@ -69,7 +74,7 @@ def test_a_limit_scores_the_sampled_questions(data_dir):
     score = sampled.score(Scripted(lambda _: "C"))
     assert (score.count, score.total) == (5, 8)
     asked = {(answer.task, answer.question): answer.correct for answer in score.answers}
-    assert asked == {(f"mmlu_{part}", n): n == 2 for part, numbers in sampled.sample.items() for n in numbers}
+    assert asked == {(part, n): n == 2 for part, numbers in sampled.sample.items() for n in numbers}
 
 
 def test_a_malformed_set_is_refused_with_its_line(data_dir):
@@ -85,3 +90,63 @@ def test_decoding_keeps_the_indent_that_sentencepiece_drops():
     ids = tokenizer.encode("a    return x")[len(tokenizer.encode("a")) :]
     assert tokenizer.decode(ids) == "   return x"
     assert Harness(pretrained=tiny.model(), tokenizer=tokenizer).tok_decode(ids) == "    return x"
+
+
+def test_answers_record_the_question_and_any_truncation(data_dir):
+    model = Scripted(lambda _: "B")
+    roomy = benchmark("mmlu", data_dir).score(model)
+    first = roomy.answers[0]
+    assert (first.response, first.expected, roomy.chance) == ("B", "A", 0.25) and "Which, of 0?" in first.asked
+    assert roomy.prompts["mmlu_anatomy"] == model.prompts[0]
+    model.max_length = 64
+    cramped = benchmark("mmlu", data_dir).score(model)
+    assert [{answer.truncated for answer in score.answers} for score in (roomy, cramped)] == [{False}, {True}]
+
+
+def own_task(tmp_path, **config):
+    data = tiny.write_jsonl(tmp_path / "own.jsonl", [{"q": f"Is {n} odd?", "odd": n % 2} for n in range(6)])
+    config = {
+        "task": "own",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path / "datasets")},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "q",
+        "doc_to_choice": ["no", "yes"],
+        "doc_to_target": "odd",
+        "metric_list": [{"metric": "acc"}],
+    } | config
+    (tmp_path / "own.yaml").write_text(json.dumps(config))
+    return benchmark("own.yaml", None)
+
+
+def test_any_lm_eval_task_works(tmp_path):
+    score = own_task(tmp_path).score(Scripted(lambda prompt: "yes" if "1" in prompt else "no"))
+    assert (score.value, score.chance, score.count) == (4 / 6, 0.5, 6)
+
+
+def test_a_metric_that_is_no_mean_is_aggregated_as_its_task_says(tmp_path):
+    score = own_task(tmp_path, metric_list=[{"metric": "f1"}]).score(Scripted(lambda _: "yes"))
+    assert (score.value, score.answers) == (pytest.approx(2 / 3), [])
+
+
+def test_a_task_that_runs_code_outside_the_sandbox_is_refused(tmp_path):
+    with pytest.raises(UserError, match="--unsafe-no-sandbox"):
+        own_task(tmp_path, unsafe_code=True)
+
+
+def read_the_code(prompt):
+    key = re.search(r"for (\w+) is$", prompt)[1]
+    found = re.search(rf"for {key} is (\d+)", prompt)
+    return f" {found[1]}." if found else " none"
+
+
+def test_recall_fills_each_length_and_puts_the_fact_at_each_depth():
+    recall = Recall(EvalSettings(models=["m"], out="o", recall_lengths="600,4k"), tiny.tokenizer(), context=1000)
+    assert recall.score(Scripted(read_the_code)).value == 1
+    assert {question.length for question in recall.questions.values()} == {600, 1000}
+    for question in recall.questions.values():
+        assert 0.85 * question.length < len(tiny.tokenizer()(question.prompt).input_ids) <= question.length - 8
+        assert question.prompt.index(question.code) / len(question.prompt) == pytest.approx(question.depth, abs=0.12)
+    short_sighted = recall.score(Scripted(lambda prompt: read_the_code(prompt[len(prompt) * 5 // 8 :])))
+    assert {answer.depth for answer in short_sighted.answers if answer.correct} == set(DEPTHS[-2:])

@@ -1,12 +1,14 @@
 import json
+import sys
 
 import pytest
 import torch
 
-from tests import tiny
+from tests import launches, tiny
 from uptrain.cli import main
 from uptrain.errors import UserError
-from uptrain.evaluation import evaluate, job
+from uptrain.evaluation import evaluate
+from uptrain.evaluation.backends import Harness
 from uptrain.report.results import Results
 from uptrain.settings import EvalSettings, TrainSettings
 from uptrain.training import train
@@ -28,9 +30,18 @@ def test_every_task_runs_and_reaches_the_table_the_files_and_wandb(source, conve
         assert [model.scores[task].count for task in ("mmlu", "gsm8k", "humaneval")] == [2, 2, 2]
     for view in (capsys.readouterr().out, (tmp_path / "eval/report.html").read_text()):
         assert str(results.models[1].scores["perplexity"]) in view and "a sample of 2 of 8 questions" in view
-    (file,) = tmp_path.glob("eval/wandb/offline-run-*/files/media/table/comparison*")
+    (file,) = tmp_path.glob("eval/wandb/offline-run-*/files/media/table/comparison_*")
     table = json.loads(file.read_text())
-    assert table["columns"] == ["model", "kv_bytes_per_token", "perplexity", "mmlu", "gsm8k", "humaneval"]
+    assert table["columns"] == [
+        "model",
+        "kv_bytes_per_token",
+        "perplexity",
+        "kl",
+        "recall",
+        "mmlu",
+        "gsm8k",
+        "humaneval",
+    ]
     assert table["data"][1][:3] == [str(converted), 256, results.models[1].scores["perplexity"].value]
 
 
@@ -47,31 +58,89 @@ def test_text_that_a_model_trained_on_is_scored_on_its_held_out_part(converted, 
     assert Results.read(tmp_path / "eval").perplexity_text.startswith("the held-out part")
 
 
-def test_finished_scores_survive_an_interruption_but_never_serve_other_weights(source, converted, corpus, monkeypatch):
-    real, scored = job.perplexity, []
+def scores_of(*models, out="eval", **options):
+    return [model.scores for model in evaluate(EvalSettings(models=models, out=out, **options)).models]
 
-    def interrupted_once(model, *arguments):
-        scored.append(model.config.num_key_value_heads)
-        if len(scored) == 3:
+
+@pytest.mark.parametrize("family", ["qwen2", "cohere", "gpt_neox"])
+def test_kl_equals_the_plain_computation_even_after_a_run_without_it(family, data_dir, tmp_path):
+    first, second = (tiny.save(tiny.model(family, seed), tmp_path / f"model{seed}") for seed in (0, 1))
+    rows = torch.tensor(tiny.tokenizer()((data_dir / "wikitext2/wiki.test.raw").read_text()).input_ids[:192]).view(
+        3, 64
+    )
+    wanted, predicted = (tiny.load(model)(rows).logits[:, :-1].log_softmax(-1) for model in (first, second))
+    expected = (wanted.exp() * (wanted - predicted)).sum(-1).mean().item()
+    perplexities(first, out="before", data_dir=data_dir)
+    scores = scores_of(first, second, first, tasks="kl", windows=3, data_dir=data_dir)
+    assert [each["kl"].value for each in scores] == pytest.approx([0, expected, 0], rel=1e-4, abs=1e-7)
+
+
+def test_answers_survive_an_interruption_and_a_new_run_but_never_serve_other_weights(source, converted, monkeypatch):
+    real, asked = Harness._model_generate, []
+
+    def interrupted_once(self, *arguments, **options):
+        asked.append(self.model.config.num_key_value_heads)
+        if len(asked) == 5:
             raise KeyboardInterrupt
-        return real(model, *arguments)
+        return real(self, *arguments, **options)
 
-    other = tiny.save(tiny.model(seed=1, num_key_value_heads=1), source.parent / "other")
-    monkeypatch.setattr(job, "perplexity", interrupted_once)
+    monkeypatch.setattr(Harness, "_model_generate", interrupted_once)
+    options = {"tasks": "recall", "limit": 3, "batch_size": 1}
     with pytest.raises(KeyboardInterrupt):
-        perplexities(source, converted, other, text=corpus)
+        scores_of(source, converted, **options)
+    before = scores_of(source, converted, **options)
+    assert asked == [4, 4, 4, 2, 2, 2, 2]
     tiny.save(tiny.model(seed=2, num_key_value_heads=2), converted)
-    perplexities(source, converted, other, text=corpus)
-    assert scored == [4, 2, 1, 2, 1]
+    after = scores_of(source, converted, out="again", **options)
+    assert asked[7:] == [2, 2, 2] and after[0] == before[0] and after[1] != before[1]
+
+
+def test_answers_are_the_same_at_any_batch_size_and_in_two_processes(data_dir, tmp_path):
+    model = tiny.save(tiny.model(max_position_embeddings=512), tmp_path / "model")
+    options = ["eval", str(model), "--tasks", "mmlu,gsm8k,recall", "--limit", "5", "--data-dir", str(data_dir)]
+    two = launches.launch(
+        launches.two("ddp"), *options, "--out", "two", "--cache-dir", "shared", program=["-m", "uptrain"]
+    )
+    for size in "18":
+        assert main([*options, "--out", size, "--batch-size", size, "--cache-dir", f"cache{size}"]) == 0
+    assert launches.finish(two).count("KV bytes/token") == 1
+    assert len(list(tmp_path.glob("shared/*/*.jsonl"))) == 2
+    one, eight, together = (Results.read(tmp_path / out).models[0].scores for out in ("1", "8", "two"))
+    assert one == eight == together
+
+
+def test_a_chat_model_is_asked_through_its_template(source, data_dir):
+    options = {"tasks": "mmlu", "limit": 1, "data_dir": data_dir, "chat_template": True}
+    with pytest.raises(UserError, match="no chat template"):
+        scores_of(source, **options)
+    (source / "chat_template.jinja").write_text("{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}")
+    (prompt,) = scores_of(source, **options)[0]["mmlu"].prompts.values()
+    assert (prompt.count("<user>"), prompt.count("<assistant>")) == (6, 5)
+
+
+def test_min_retention_sets_the_exit_status(converted, corpus, capsys):
+    trained = str(
+        train(TrainSettings(model=converted, data=corpus, tokens=4096, loss="ce", learning_rate=1e-2, out="t")).out
+    )
+    options = ["--tasks", "perplexity", "--text", str(corpus), "--min-retention", "0.98", "--out"]
+    assert main(["eval", trained, trained, *options, "same"]) == 0
+    assert main(["eval", trained, str(converted), trained, *options, "worse"]) == 3
+    assert f"FAILED: {converted} keeps" in capsys.readouterr().out
+
+
+def test_vllm_is_required_before_any_work(source, corpus, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(UserError, match="needs vLLM"):
+        perplexities(source, text=corpus, backend="vllm")
 
 
 def test_model_names_stay_text(corpus, tmp_path, capsys):
-    name = "<img src=x> [bold]"
+    name = r"<img src=x> [bold] $\bad{$"
     tiny.save(tiny.model(), tmp_path / name)
     assert main(["eval", name, "--tasks", "perplexity", "--text", str(corpus), "--out", "eval"]) == 0
     assert name in capsys.readouterr().out
     page = (tmp_path / "eval/report.html").read_text()
-    assert "&lt;img src=x&gt;" in page and "<img" not in page
+    assert "&lt;img src=x&gt;" in page and "<img src=x" not in page
 
 
 def test_a_project_without_a_login_fails_at_once(source, corpus):

@@ -2,9 +2,9 @@
 
 import pytest
 
+from uptrain.report.metrics import read_metrics
 from uptrain.settings import TrainSettings
 from uptrain.training import train
-from uptrain.training.metrics import read_metrics
 from uptrain.training.trainer import Trainer
 
 

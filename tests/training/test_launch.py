@@ -1,9 +1,5 @@
 """Real launches through Accelerate, with the launcher configs that are shipped."""
 
-import os
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -11,19 +7,18 @@ import psutil
 import pytest
 
 from tests import tiny
+from tests.launches import finish, launch, start, two
 from tests.training.runs import column
 from uptrain.cli import main
 from uptrain.convert import convert
 from uptrain.errors import UserError
 from uptrain.hardware import best_device, has_fast_bfloat16
+from uptrain.launch import join_processes
+from uptrain.report.metrics import read_metrics
 from uptrain.settings import ConvertSettings
-from uptrain.training.launch import join_processes
-from uptrain.training.metrics import read_metrics
 
 STEPS = 30
 ROUNDING = 2e-2 if has_fast_bfloat16(best_device()) else 1e-3
-SCRIPT = tiny.ROOT / "uptrain/train.py"
-ON_CPU = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(scope="module")
@@ -42,35 +37,6 @@ def sharded(options, tmp_path_factory):
     out = tmp_path_factory.mktemp("sharded") / "out"
     assert "2 cpu processes with FSDP2 in 2 shards" in finish(launch(two("fsdp"), *options, "--out", out))
     return out
-
-
-def start(*command):
-    return subprocess.Popen(
-        [sys.executable, *map(str, command)],
-        # With WANDB_SERVICE, a killed run would live on in this process's W&B service.
-        env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | ON_CPU,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def launch(launcher_options, *arguments):
-    return start("-m", "accelerate.commands.launch", *launcher_options, SCRIPT, *arguments)
-
-
-def two(config):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
-    return ["--config_file", tiny.ROOT / f"recipes/accelerate/{config}.yaml", "--num_processes", 2, *address]
-
-
-def finish(process, status=0):
-    output = process.communicate(timeout=300)[0]
-    assert process.returncode == status, output
-    return output
 
 
 def wait_for_step(process, step):

@@ -7,8 +7,8 @@ from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import hosted, open_checkpoint
 from uptrain.convert import convert
 from uptrain.data.store import Packed
+from uptrain.launch import Launch
 from uptrain.settings import ConvertSettings, TrainSettings
-from uptrain.training.launch import Launch
 from uptrain.training.loading import load_pair
 from uptrain.training.losses import Predictions
 from uptrain.training.precision import rounding_cost

@@ -12,8 +12,8 @@ from tests import tiny
 from tests.training.runs import column, run
 from uptrain.convert import convert
 from uptrain.errors import UserError
+from uptrain.report.metrics import read_metrics
 from uptrain.settings import ConvertSettings, TrainSettings
-from uptrain.training.metrics import read_metrics
 from uptrain.training.optimizer import usual_learning_rate
 from uptrain.training.schedule import Schedule
 

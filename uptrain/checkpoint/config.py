@@ -1,10 +1,7 @@
 """A checkpoint's config.json, and the shapes that it implies."""
 
-import json
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -34,18 +31,6 @@ class Geometry:
     @property
     def kv_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{path.parent} has no {path.name}, so it is not a complete checkpoint.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {one_line(error)}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return content
 
 
 def parse_config(raw: RawConfig) -> PreTrainedConfig:

@@ -1,23 +1,30 @@
 """Load a checked checkpoint through transformers, without running any code that came with it."""
 
+import inspect
+
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError, one_line
 
 
 def load_model(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, attention: str = "sdpa"
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, config: PreTrainedConfig | None = None
 ) -> PreTrainedModel:
     model = AutoModelForCausalLM.from_pretrained(
         checkpoint.location.folder,
         dtype=dtype,
-        attn_implementation=attention,
+        config=config,
         trust_remote_code=False,
         use_safetensors=True,
     )
     return model.to(device)
+
+
+def cache_argument(model: PreTrainedModel) -> str:
+    """transformers 5.27 renamed it, and warns about the old name."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:

@@ -1,13 +1,14 @@
 """uptrain.json: how a checkpoint was made."""
 
+import hashlib
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from uptrain.checkpoint.config import read_json_object
 from uptrain.errors import UserError, one_line
+from uptrain.folders import read_json_object
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -47,6 +48,12 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     source: Source
     stages: list[Stage] = Field(min_length=1)
+
+    @property
+    def lineage(self) -> str:
+        """A name that a conversion shares with everything made from it."""
+        digest = hashlib.sha256(self.stages[0].model_dump_json(include={"settings", "data"}).encode()).hexdigest()
+        return f"{Path(self.source.model).name[:40]}-{digest[:6]}"
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -11,11 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import parse_config, read_json_object, skeleton
+from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.location import Location
 from uptrain.errors import UserError, one_line
 from uptrain.families import HOSTS, Family, family_of
 from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.folders import read_json_object
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from uptrain.checkpoint.card import write_card
 from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.manifest import MANIFEST, Manifest
 from uptrain.checkpoint.reader import WEIGHTS, WEIGHTS_INDEX
@@ -31,6 +32,7 @@ def write_checkpoint(
         shutil.copyfile(side_files_from.folder / name, folder / name)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    write_card(folder, manifest, config)
     _write_weights(folder, tensors)
 
 

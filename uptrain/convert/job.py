@@ -1,9 +1,10 @@
 """`uptrain convert`."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from uptrain.cards import tensor_parallel_sizes
 from uptrain.checkpoint.config import Geometry, parse_config, skeleton
 from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
@@ -11,7 +12,7 @@ from uptrain.checkpoint.reader import hosted, hosted_config, open_checkpoint, re
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.convert.fit.job import fit
 from uptrain.convert.pooling import pooled_tensors
-from uptrain.convert.target import target_config, unusable_tensor_parallel_sizes
+from uptrain.convert.target import target_config
 from uptrain.data.sources import data_identity, documents
 from uptrain.families import family_of
 from uptrain.families.host import RawConfig
@@ -60,6 +61,10 @@ class Conversion:
 def check_inputs(settings: ConvertSettings, location: Location) -> RawConfig:
     """Fail now, before any download of weights, for what would fail later. Returns the converted model's config."""
     source_config, _ = hosted_config(read_config(location))
+    if settings.wandb_project:
+        from uptrain.report.tracking import require_login
+
+        require_login(settings.wandb_project)
     if settings.calibration and settings.calibration != SELF:
         documents(settings.calibration)
     return target_config(source_config, settings.groups, settings.widen)
@@ -74,7 +79,8 @@ def convert(settings: ConvertSettings) -> Conversion:
     source = hosted(open_checkpoint(location))
     family = family_of(source.config.model_type)
     before, after = Geometry.of(source.config), Geometry.of(parse_config(config))
-    if sizes := unusable_tensor_parallel_sizes(after):
+    suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
+    if sizes := [size for size in suit_queries if size not in suit_both]:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
     if family.caveat:
         log.warning("Note on the output: %s", family.caveat)
@@ -84,7 +90,7 @@ def convert(settings: ConvertSettings) -> Conversion:
     kv_bytes = before.kv_values_per_token * width, after.kv_values_per_token * width
     stage = Stage(
         command="convert",
-        settings=settings.model_dump(mode="json", exclude={"model", "out"}),
+        settings=settings.model_dump(mode="json", exclude={"model", "out", "wandb_project"}),
         data=settings.calibration and data_identity(settings.calibration),
     )
 
@@ -103,7 +109,22 @@ def convert(settings: ConvertSettings) -> Conversion:
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, location, manifest)
     perplexity = stage.results.get("held_out_perplexity")
-    return Conversion(out, kv_bytes, parameters, perplexity and (perplexity["before"], perplexity["after"]))
+    conversion = Conversion(out, kv_bytes, parameters, perplexity and (perplexity["before"], perplexity["after"]))
+    # Pooling measures nothing, and W&B would take as long to start as pooling does to finish.
+    if settings.method == "fit" or settings.wandb_project:
+        _track(conversion, manifest, settings)
+    return conversion
+
+
+def _track(conversion: Conversion, manifest: Manifest, settings: ConvertSettings) -> None:
+    from uptrain.report.tracking import tracked_run
+
+    with tracked_run("convert", conversion.out, settings, manifest.lineage) as run:
+        for layer, found in enumerate(manifest.stages[-1].results.get("layers", [])):
+            run.log({"layer_error": found["error"]}, step=layer)
+        for name, pair in asdict(conversion).items():
+            if isinstance(pair, tuple):
+                run.summary.update({f"{name}_before": pair[0], f"{name}_after": pair[1]})
 
 
 def _parameter_count(config: RawConfig) -> int:

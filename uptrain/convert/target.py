@@ -7,7 +7,6 @@ from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
 
 _WIDEST_FLASH_HEAD = 256
-_TENSOR_PARALLEL_SIZES = (2, 4, 8)
 
 
 def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
@@ -26,15 +25,6 @@ def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
             f"{_WIDEST_FLASH_HEAD}. Choose a smaller one."
         )
     return target | {"head_dim": geometry.head_dim * widen} | _repeated_frequencies(source, widen)
-
-
-def unusable_tensor_parallel_sizes(geometry: Geometry) -> list[int]:
-    """Sizes that suit the query heads but not this number of KV heads."""
-    return [
-        size
-        for size in _TENSOR_PARALLEL_SIZES
-        if geometry.heads % size == 0 and geometry.kv_heads % size and size % geometry.kv_heads
-    ]
 
 
 def _repeated_frequencies(source: RawConfig, widen: int) -> RawConfig:

@@ -1,6 +1,5 @@
 """`self`: text that the source model writes, for owners who lack its pre-training data."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Literal
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StaticCache
 
 from uptrain.checkpoint.config import Geometry
+from uptrain.checkpoint.loading import cache_argument
 from uptrain.data.tokens import Tokens
 from uptrain.errors import UserError
 from uptrain.progress import progress_bar
@@ -39,8 +39,7 @@ def generate_documents(
     # A step costs about the same for one row as for many, so few tokens are written as shorter texts.
     length = max(2, min(length, batch_tokens // _MIN_ROWS))
     rows = min(_MAX_ROWS, max(1, batch_tokens // length))
-    # transformers 5.27 renamed it, and warns about the old name.
-    cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache_name = cache_argument(model)
     random = np.random.default_rng([seed, *purpose.encode()])
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
         for done in range(0, tokens, rows * length):
@@ -49,7 +48,7 @@ def generate_documents(
             columns, cache = [latest], StaticCache(config=model.config, max_cache_len=length)
             for _ in range(length - 1):
                 with torch.no_grad():
-                    logits = model(latest, **{cache_argument: cache}, use_cache=True).logits[:, -1, : len(tokenizer)]
+                    logits = model(latest, **{cache_name: cache}, use_cache=True).logits[:, -1, : len(tokenizer)]
                 latest = sample(logits, torch.from_numpy(random.random(len(logits))))[:, None]
                 columns.append(latest)
                 bar.update(min(len(latest), tokens - bar.n))

@@ -1,136 +1,102 @@
-"""MMLU, GSM8K and HumanEval, with lm-eval's own prompts and scoring."""
+"""Score a benchmark with lm-eval's own prompts and metrics, question by question."""
 
-import logging
 import random
-from dataclasses import dataclass
-from pathlib import Path
+import statistics
+from numbers import Real
 from typing import Any
 
-import datasets
-import lm_eval.tasks
-from lm_eval.api.model import LM
+from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
-from lm_eval.defaults import DEFAULT_OTHER_SEED
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
 from lm_eval.evaluator import evaluate
-from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from uptrain.errors import UserError
-from uptrain.evaluation import sets
-from uptrain.evaluation.sandbox import Sandbox
+from uptrain.evaluation.subject import Subject
+from uptrain.evaluation.tasks import tasks_named
 from uptrain.report.results import Answer, Score
 from uptrain.settings import EvalSettings
 
-_STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
+_QUESTION_CHARACTERS_KEPT = 600
 
-# Advice on lm-eval's own command line, which users of ours can't act on. Its other warnings still show.
-_IRRELEVANT = ("`pretrained` model kwarg", "already-initialized model", "Custom kwargs can be passed")
-for _name in ("lm_eval.api.task", "lm_eval.models.huggingface"):
-    logging.getLogger(_name).addFilter(lambda record: not any(text in record.getMessage() for text in _IRRELEVANT))
-
-
-@dataclass(frozen=True)
-class Protocol:
-    stock_config: str
-    shots: int
-    metric: str
-    filter: str = "none"
-
-
-PROTOCOLS = {
-    "mmlu": Protocol("mmlu/default/mmlu_{part}.yaml", shots=5, metric="acc"),
-    "gsm8k": Protocol("gsm8k/gsm8k.yaml", shots=5, metric="exact_match", filter="strict-match"),
-    "humaneval": Protocol("humaneval/humaneval.yaml", shots=0, metric="pass@1"),
-}
-
-
-class Harness(HFLM):
-    def tok_decode(self, tokens: int | list[int], skip_special_tokens: bool = True) -> str:
-        """Decode as a continuation. SentencePiece drops a text's leading space, which breaks Python's indents."""
-        if isinstance(tokens, int):
-            return super().tok_decode(tokens, skip_special_tokens)
-        anchor = self.tokenizer.encode("a", add_special_tokens=False)
-        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-        return self.tokenizer.decode(anchor + tokens, **options).removeprefix(self.tokenizer.decode(anchor, **options))
+Row = dict[str, Any]
 
 
 class Benchmark:
     """One benchmark's questions, loaded and sampled once for all the models."""
 
     def __init__(self, name: str, settings: EvalSettings) -> None:
-        self.name, self.protocol = name, PROTOCOLS[name]
-        self.sandbox = Sandbox(isolated=not settings.unsafe_no_sandbox)
-        if name == "mmlu":
-            self.parts = sets.mmlu(settings.data_dir)
-        elif name == "gsm8k":
-            self.parts = {name: sets.gsm8k(settings.data_dir)}
-        else:
-            self.sandbox.require_working()
-            self.parts = {name: sets.humaneval(settings.data_dir)}
-        for part, splits in self.parts.items():
-            if not self._stock_config(part).is_file():
-                raise UserError(f"{part} in --data-dir is not one of MMLU's subjects.")
-            if len(splits.get("dev", splits.get("train", []))) < self.protocol.shots + ("train" in splits):
-                raise UserError(f"{name} has too few examples for {self.protocol.shots} shots of {part}.")
-        questions = [(part, n) for part in sorted(self.parts) for n in range(len(self.parts[part]["test"]))]
+        self.name, self.chat = name, settings.chat_template and name != "humaneval"
+        self.tasks = {task.task_name: task for task in tasks_named(name, settings)}
+        first = next(iter(self.tasks.values()))
+        self.metric, self.aggregate = next(iter(first.aggregation().items()))
+        self.higher_is_better = first.higher_is_better().get(self.metric) is not False
+        if any(self.metric not in task.aggregation() for task in self.tasks.values()):
+            raise UserError(f"The tasks in {name} have no metric in common. Name them one by one.")
+        questions = [(part, n) for part, task in self.tasks.items() for n in range(len(task.eval_docs))]
         self.total = len(questions)
         self.sample: dict[str, list[int]] = {}
         count = min(settings.limit or self.total, self.total)
         for part, number in sorted(random.Random(settings.seed).sample(questions, count)):
             self.sample.setdefault(part, []).append(number)
 
-    def score(self, model: LM) -> Score:
-        tasks = {part: self._task(part, model.max_length) for part in self.sample}
+    def leave_room_for_prompts(self, context: int) -> None:
+        """The same limit for every model, so that none gets longer to answer."""
+        for task in self.tasks.values():
+            if generation := task.config.generation_kwargs:
+                generation["max_gen_toks"] = min(generation.get("max_gen_toks", DEFAULT_MAX_GEN_TOKS), context // 2)
+
+    def score(self, subject: Subject) -> Score:
+        tasks = {part: self.tasks[part] for part in self.sample}
+        for task in tasks.values():
+            task.set_fewshot_seed(DEFAULT_OTHER_SEED)
         output = evaluate(
-            model,
-            {"tasks": {task.task_name: task for task in tasks.values()}, "groups": {}},
-            samples={task.task_name: self.sample[part] for part, task in tasks.items()},
+            subject,
+            {"tasks": tasks, "groups": {}},
+            samples=self.sample,
             bootstrap_iters=0,
+            apply_chat_template=self.chat,
+            fewshot_as_multiturn=self.chat,
             confirm_run_unsafe_code=True,
         )
-        answers = [
-            Answer(task=task, question=row["doc_id"], correct=bool(row[self.protocol.metric]), response=_response(row))
-            for task, rows in output["samples"].items()
-            for row in rows
-            if row["filter"] == self.protocol.filter
+        # There is a row for each of a task's answer filters. The first is the strictest.
+        rows = [
+            (tasks[part], row)
+            for part, logged in output["samples"].items()
+            for row in logged
+            if row["filter"] == logged[0]["filter"]
         ]
-        value = sum(answer.correct for answer in answers) / len(answers)
-        return Score(
-            metric=self.protocol.metric,
-            value=value,
-            count=len(answers),
-            total=self.total,
-            shots=self.protocol.shots,
-            answers=answers,
+        values = [row[self.metric] for _, row in rows]
+        method = {
+            "metric": self.metric,
+            "total": self.total,
+            "shots": rows[0][0].config.num_fewshot or 0,
+            "prompts": {task.task_name: row["arguments"][0][0] for task, row in reversed(rows)},
+            "higher_is_better": self.higher_is_better,
+        }
+        if self.aggregate is not mean or not all(
+            isinstance(value, Real) and 0 <= float(value) <= 1 for value in values
+        ):
+            return Score(value=self.aggregate(values), count=len(rows), **method)
+        chances = [1 / len(row["resps"]) if task.OUTPUT_TYPE == "multiple_choice" else 0 for task, row in rows]
+        answers = [self._answer(task, row, subject) for task, row in rows]
+        return Score.of(answers, chance=statistics.mean(chances), **method)
+
+    def _answer(self, task: ConfigurableTask, row: Row, subject: Subject) -> Answer:
+        responses = [repeats[0] for repeats in row["resps"]]
+        prompt, rest = row["arguments"][0]
+        expected, size = row["target"], len(subject.tokenizer(prompt, verbose=False).input_ids)
+        if task.OUTPUT_TYPE == "generate_until":
+            response, size = responses[0], size + rest["max_gen_toks"]
+        else:
+            choices = [choice.strip() for _, choice in row["arguments"]]
+            response = choices[max(range(len(choices)), key=lambda choice: responses[choice][0])]
+            expected = choices[expected] if isinstance(expected, int) and len(choices) > 1 else expected
+        return Answer(
+            task=task.task_name,
+            question=row["doc_id"],
+            correct=row[self.metric],
+            response=response,
+            asked=str(task.doc_to_text(row["doc"]))[-_QUESTION_CHARACTERS_KEPT:],
+            expected="" if self.name == "humaneval" else str(expected)[-_QUESTION_CHARACTERS_KEPT:],
+            truncated=size > subject.max_length,
         )
-
-    def _stock_config(self, part: str) -> Path:
-        return _STOCK_TASKS / self.protocol.stock_config.format(part=part)
-
-    def _task(self, part: str, context: int) -> ConfigurableTask:
-        # Functions stay unresolved: HumanEval's download a metric on import, and run code with no sandbox.
-        config = load_yaml(self._stock_config(part), resolve_func=False)
-        splits = {name: datasets.Dataset.from_list(rows) for name, rows in self.parts[part].items()}
-        config |= {"num_fewshot": self.protocol.shots, "custom_dataset": lambda **_: datasets.DatasetDict(splits)}
-        if generation := config.get("generation_kwargs"):
-            generation["max_gen_toks"] = min(generation.get("max_gen_toks", 256), context // 2)
-        if self.name == "humaneval":
-            del config["filter_list"]
-            config["metric_list"] = [{"metric": "pass@1", "aggregation": "mean", "higher_is_better": True}]
-            config["process_results"] = self._run_tests
-        task = ConfigurableTask(config=config)
-        task.set_fewshot_seed(DEFAULT_OTHER_SEED)
-        return task
-
-    def _run_tests(self, problem: dict[str, str], completions: list[str]) -> dict[str, bool]:
-        program = f"{problem['prompt']}{completions[0]}\n{problem['test']}\ncheck({problem['entry_point']})\n"
-        return {"pass@1": self.sandbox.passes(program)}
-
-
-def _response(row: dict[str, Any]) -> str:
-    """The generated text, or the likeliest choice."""
-    responses = [repeats[0] for repeats in row["resps"]]
-    if isinstance(responses[0], str):
-        return responses[0]
-    likeliest = max(range(len(responses)), key=lambda choice: responses[choice][0])
-    return row["arguments"][likeliest][1].strip()

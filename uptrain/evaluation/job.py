@@ -1,114 +1,131 @@
 """`uptrain eval`."""
 
-import hashlib
-import json
-import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-import torch
-
-from uptrain.checkpoint.loading import load_model, load_tokenizer
 from uptrain.checkpoint.location import locate
-from uptrain.checkpoint.manifest import library_versions
-from uptrain.checkpoint.reader import Checkpoint, open_checkpoint
+from uptrain.checkpoint.manifest import library_versions, read_manifest
+from uptrain.checkpoint.reader import open_checkpoint
+from uptrain.checkpoint.sizing import Size
 from uptrain.data.sources import documents
-from uptrain.errors import UserError
-from uptrain.evaluation.benchmarks import Benchmark, Harness
+from uptrain.evaluation.backends import require_vllm
+from uptrain.evaluation.benchmarks import Benchmark
 from uptrain.evaluation.cache_size import kv_values_per_token
-from uptrain.evaluation.perplexity import perplexity, perplexity_texts, window_for
+from uptrain.evaluation.perplexity import TextScorer
+from uptrain.evaluation.recall import Recall
 from uptrain.evaluation.sets import wikitext
-from uptrain.folders import require_free, staged, working_on, write_atomically
-from uptrain.hardware import best_device
+from uptrain.evaluation.subject import Subject
+from uptrain.folders import require_free, staged, working_on
+from uptrain.launch import join_processes, leave_processes
 from uptrain.progress import log
+from uptrain.report.comparison import compare, shortfalls
+from uptrain.report.dashboard import log_results
+from uptrain.report.metrics import read_metrics
 from uptrain.report.page import render_page
-from uptrain.report.results import REPORT, RESULTS, ModelResult, Results, Score
-from uptrain.report.tracking import log_results, require_login, tracked_run
+from uptrain.report.results import REPORT, RESULTS, ModelResult, Results
+from uptrain.report.tracking import require_login, tracked_run
 from uptrain.settings import SELF, EvalSettings
 
+_TEXT_TASKS = {"perplexity", "kl"}
 
-def check_inputs(settings: EvalSettings) -> list[Benchmark]:
-    """Fail now for anything but the models that would fail later. Returns the benchmarks, loaded."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("Evaluation runs in one process. Start it with plain `uptrain eval`.")
+
+def check_inputs(settings: EvalSettings, processes: int = 1) -> list[Benchmark]:
+    """Fail now for anything but the models that would fail later. Returns lm-eval's benchmarks, loaded."""
     require_login(settings.wandb_project)
-    if "perplexity" in settings.tasks and settings.text != SELF:
+    if settings.backend == "vllm":
+        require_vllm(processes)
+    if _TEXT_TASKS & set(settings.tasks) and settings.text != SELF:
         documents(settings.text) if settings.text else wikitext(settings.data_dir)
-    return [Benchmark(name, settings) for name in dict.fromkeys(settings.tasks) if name != "perplexity"]
+    return [Benchmark(name, settings) for name in dict.fromkeys(settings.tasks) if name not in {*_TEXT_TASKS, "recall"}]
 
 
-def evaluate(settings: EvalSettings, labels: list[str] | None = None) -> Results:
-    """Score each model, and write results.json, report.html and a W&B run. `labels` name the models in them."""
-    require_free(settings.out)
-    checkpoints = [open_checkpoint(locate(name)) for name in settings.models]
-    vocabularies = [load_tokenizer(checkpoint).get_vocab() for checkpoint in checkpoints]
-    if "perplexity" in settings.tasks and any(vocabulary != vocabularies[0] for vocabulary in vocabularies):
-        raise UserError("Models with different tokenizers can't be compared by perplexity. Leave it out of --tasks.")
-    benchmarks = check_inputs(settings)
+def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_only: bool = False) -> Results | None:
+    """Score each model, and write results.json, report.html and a W&B run. `labels` name the models in them.
 
+    In a multi-process launch only the first process gets a result.
+    """
+    launch = join_processes()
+    if launch.is_main:
+        require_free(settings.out)
+    subjects = [Subject(open_checkpoint(locate(name)), settings, launch) for name in settings.models]
+    if not launch.is_main:
+        for subject in subjects:
+            subject.help_first_process()
+            subject.unload()
+        leave_processes()
+        return None
+
+    benchmarks = check_inputs(settings, launch.processes)
     with working_on(settings.out) as work:
-        texts, text_name = perplexity_texts(settings, checkpoints) if "perplexity" in settings.tasks else ([], None)
-        models = [
-            _score_model(checkpoint, label, benchmarks, texts, window_for(checkpoints), settings, work)
-            for checkpoint, label in zip(checkpoints, labels or settings.models, strict=True)
-        ]
-        results = Results(
-            settings=settings.model_dump(mode="json"),
-            versions=library_versions("lm_eval"),
-            perplexity_text=text_name,
-            models=models,
-        )
+        results = _scored(subjects, labels or settings.models, benchmarks, settings)
+        leave_processes()
+        compare(results)
+        if settings.min_retention:
+            gated = results.models[-1 if gate_last_only else 1 :]
+            results.shortfalls = shortfalls(gated, settings.min_retention)
         with staged(settings.out, work) as folder:
             (folder / RESULTS).write_text(results.model_dump_json(indent=1) + "\n", encoding="utf-8")
             (folder / REPORT).write_text(render_page(results), encoding="utf-8")
     # Last, so that trouble with W&B can't cost the results.
-    with tracked_run("eval", settings.out, settings) as run:
+    manifest = read_manifest(subjects[-1].checkpoint.location.folder)
+    with tracked_run("eval", settings.out, settings, manifest.lineage if manifest else None) as run:
         log_results(run, results)
     log.info("Wrote %s and %s", settings.out / RESULTS, settings.out / REPORT)
     return results
 
 
-def _score_model(
-    checkpoint: Checkpoint,
-    label: str,
-    benchmarks: list[Benchmark],
-    texts: list[str],
-    window: int,
-    settings: EvalSettings,
-    work: Path,
-) -> ModelResult:
-    log.info("Scoring %s", label)
-    device = best_device()
-    # On a CPU, 16-bit arithmetic is often very slow, and makes scores depend on the processor.
-    dtype = torch.float32 if device.type == "cpu" else checkpoint.dtype
-    model, tokenizer = load_model(checkpoint, dtype, device), load_tokenizer(checkpoint)
-
-    def remembered(measure: Callable[[], Score], *inputs: object) -> Score:
-        """An interrupted evaluation keeps its finished scores, each under a key of all that it depends on."""
-        key = json.dumps([checkpoint.fingerprint, str(dtype), library_versions("lm_eval"), *inputs])
-        file = work / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
-        if not file.exists():
-            write_atomically(file, measure().model_dump_json())
-        return Score.model_validate_json(file.read_bytes())
-
-    scores = {}
-    if texts:
-        inputs = (texts, window, settings.windows)
-        scores["perplexity"] = remembered(partial(perplexity, model, tokenizer, *inputs), *inputs)
+def _scored(subjects: list[Subject], labels: list[str], benchmarks: list[Benchmark], settings: EvalSettings) -> Results:
+    context = min(subject.max_length for subject in subjects)
     for benchmark in benchmarks:
-        log.info("Running %s", benchmark.name)
-        # On a CPU, batching speeds up generation, but one long prompt already fills the processor.
-        batch_size = settings.batch_size or (1 if device.type == "cpu" and benchmark.name == "mmlu" else 8)
-        harness = Harness(pretrained=model, tokenizer=tokenizer, batch_size=batch_size)
-        scores[benchmark.name] = remembered(partial(benchmark.score, harness), benchmark.parts, benchmark.sample)
+        benchmark.leave_room_for_prompts(context)
+    text = TextScorer(settings, subjects) if _TEXT_TASKS & set(settings.tasks) else None
+    recall = [Recall(settings, subjects[0].tokenizer, context)] if "recall" in settings.tasks else []
+    tests: list[Recall | Benchmark] = [*recall, *benchmarks]
+    models = []
+    for subject, label in zip(subjects, labels, strict=True):
+        log.info("Scoring %s", label)
+        models.append(_described(subject, label))
+        scores = text.scores(subject) if text else {}
+        for test in tests:
+            log.info("Running %s", test.name)
+            scores[test.name] = test.score(subject)
+        models[-1].scores = {task: scores[task] for task in settings.tasks}
+        subject.dismiss_helpers()
+        subject.unload()
+    return Results(
+        settings=settings.model_dump(mode="json"),
+        versions=library_versions("lm_eval", *["vllm"] * (settings.backend == "vllm")),
+        perplexity_text=text.text_name if text else None,
+        models=models,
+    )
+
+
+def _described(subject: Subject, label: str) -> ModelResult:
+    checkpoint, width = subject.checkpoint, subject.checkpoint.dtype.itemsize
+    parameters, kv_values = subject.remembered(
+        lambda: (subject.model.num_parameters(), kv_values_per_token(subject.model)), "size"
+    )
+    size = Size.of(checkpoint.raw_config)
+    contexts = [subject.max_length * eighth // 8 for eighth in range(9)]
     return ModelResult(
         label=label,
         model=checkpoint.location.name,
         fingerprint=checkpoint.fingerprint,
         stored_dtype=str(checkpoint.dtype).removeprefix("torch."),
-        compute_dtype=str(dtype).removeprefix("torch."),
-        parameters=model.num_parameters(),
-        kv_bytes_per_token=kv_values_per_token(model) * checkpoint.dtype.itemsize,
-        scores=scores,
+        compute_dtype=str(subject.dtype).removeprefix("torch."),
+        parameters=parameters,
+        kv_bytes_per_token=kv_values * width,
+        kv_bytes_by_context=[(tokens, width * size.cached_values(tokens)) for tokens in contexts],
+        layer_errors=_layer_errors(checkpoint.location.folder),
+        training_curve=[
+            (int(row["tokens"]), row["held_out_perplexity"])
+            for row in read_metrics(checkpoint.location.folder)
+            if "held_out_perplexity" in row
+        ],
+        scores={},
     )
+
+
+def _layer_errors(folder: Path) -> list[float]:
+    manifest = read_manifest(folder)
+    conversions = [stage for stage in manifest.stages if stage.command == "convert"] if manifest else []
+    return [layer["error"] for stage in conversions[-1:] for layer in stage.results.get("layers", [])]

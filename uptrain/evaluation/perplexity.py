@@ -1,22 +1,24 @@
-"""Perplexity over consecutive windows of one text."""
+"""Perplexity and KL divergence over consecutive windows of one text."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch.nn import functional
 
-from uptrain.checkpoint.loading import load_model, load_tokenizer
+from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.manifest import read_manifest
-from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data.generated import generate_documents
 from uptrain.data.sources import data_identity, documents
 from uptrain.data.tokens import hold_out, rendered, tokenised
 from uptrain.errors import UserError
+from uptrain.evaluation.divergence import Reference, logits_of
 from uptrain.evaluation.sets import wikitext
-from uptrain.hardware import best_device, inference_dtype
+from uptrain.evaluation.subject import Subject
+from uptrain.hardware import inference_dtype
 from uptrain.progress import progress_bar
-from uptrain.report.results import Score
+from uptrain.report.results import Score, Window
 from uptrain.settings import SELF, EvalSettings
 
 WINDOW = 512
@@ -24,23 +26,72 @@ WINDOW = 512
 _CHARACTERS_PER_TOKEN = 16
 
 
-def window_for(checkpoints: list[Checkpoint]) -> int:
-    return min(WINDOW, *(getattr(each.config, "max_position_embeddings", WINDOW) for each in checkpoints))
+class TextScorer:
+    """Both figures come from one pass over each window."""
+
+    def __init__(self, settings: EvalSettings, subjects: list[Subject]) -> None:
+        self.tasks, self.first = settings.tasks, subjects[0]
+        if any(subject.tokenizer.get_vocab() != self.first.tokenizer.get_vocab() for subject in subjects):
+            raise UserError("Models with different tokenizers can't be compared by perplexity or kl. Set --tasks.")
+        length = min(WINDOW, *(subject.max_length for subject in subjects))
+        texts, self.text_name = _texts(settings, subjects, length)
+        self.windows: list[list[int]] = [
+            ids[start : start + length]
+            for ids in self.first.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+            for start in range(0, len(ids) - 1, length)
+        ][: settings.windows if len(texts) == 1 else None]
+        if not self.windows:
+            raise UserError("The text for perplexity has fewer than two tokens. Give a longer --text.")
+        self.reference = Reference(self.first) if "kl" in self.tasks and len(subjects) > 1 else None
+
+    def scores(self, subject: Subject) -> dict[str, Score]:
+        """The first model has to be scored first."""
+        against = self.first.answers.folder.name if self.reference and subject is not self.first else None
+        losses, divergences = [], []
+        with progress_bar("Perplexity", len(self.windows), "windows") as bar:
+            for ids in self.windows:
+                loss, divergence = subject.remembered(partial(self._measure, subject, ids), "window", ids, against)
+                if self.reference and not self.reference.has(ids):  # An earlier run scored it without kl.
+                    self.reference.record(ids)
+                losses.append(Window(tokens=len(ids) - 1, mean=loss))
+                divergences.append(Window(tokens=len(ids) - 1, mean=divergence))
+                bar.update()
+        lower_is_better = partial(Score, count=sum(window.tokens for window in losses), higher_is_better=False)
+        perplexity = math.exp(min(Window.average(losses), 700))
+        scores = {
+            "perplexity": lower_is_better(metric="perplexity", value=perplexity, windows=losses),
+            "kl": lower_is_better(metric="kl", value=Window.average(divergences), windows=divergences),
+        }
+        return {name: score for name, score in scores.items() if name in self.tasks}
+
+    def _measure(self, subject: Subject, ids: list[int]) -> tuple[float, float]:
+        reference, is_first = self.reference, subject is self.first
+        logits = (reference.record(ids) if reference and is_first else logits_of(subject.model, ids))[:-1]
+        loss = functional.cross_entropy(logits, torch.tensor(ids[1:], device=logits.device)).item()
+        if not math.isfinite(loss):
+            raise UserError(
+                f"{subject.checkpoint.location.name} gives non-finite predictions. Its weights are damaged."
+            )
+        if is_first or not reference:
+            return loss, 0.0
+        wanted = reference.logits(ids)[:-1]
+        shared = min(logits.shape[-1], wanted.shape[-1])  # Models pad the same vocabulary to different sizes.
+        predicted, wanted = (each[:, :shared].log_softmax(-1) for each in (logits, wanted))
+        return loss, functional.kl_div(predicted, wanted, reduction="batchmean", log_target=True).item()
 
 
-def perplexity_texts(settings: EvalSettings, checkpoints: list[Checkpoint]) -> tuple[list[str], str]:
+def _texts(settings: EvalSettings, subjects: list[Subject], length: int) -> tuple[list[str], str]:
     """Texts that no model here was fitted or trained on, and a description of them. No window spans two."""
-    first, window = checkpoints[0], window_for(checkpoints)
-    tokenizer = load_tokenizer(first)
-    characters = settings.windows * window * _CHARACTERS_PER_TOKEN
+    first, tokenizer = subjects[0], subjects[0].tokenizer
+    characters = settings.windows * length * _CHARACTERS_PER_TOKEN
     if settings.text is None:
         return [wikitext(settings.data_dir)[:characters]], "the WikiText-2 test set"
     if settings.text == SELF:
-        device = best_device()
-        writer = load_model(first, inference_dtype(first.dtype, device), device)
-        written = generate_documents(writer, tokenizer, settings.windows * window, window, "evaluation", settings.seed)
-        return [tokenizer.decode(ids) for ids in written], "fresh text written by the first model"
-    manifests = [read_manifest(checkpoint.location.folder) for checkpoint in checkpoints]
+        size = (settings.windows * length, length, settings.seed)
+        return first.remembered(
+            partial(_written_by, first, *size), "text", size
+        ), "fresh text written by the first model"
+    manifests = [read_manifest(subject.checkpoint.location.folder) for subject in subjects]
     seen = {source for each in manifests if each for stage in each.stages for source in stage.data_sources}
     if data_identity(settings.text) in seen:
         held_out = hold_out(tokenised(documents(settings.text), tokenizer), settings.text).held_out
@@ -54,25 +105,8 @@ def perplexity_texts(settings: EvalSettings, checkpoints: list[Checkpoint]) -> t
     return [text[:characters]], settings.text
 
 
-@torch.no_grad()
-def perplexity(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: list[str], window: int, windows: int
-) -> Score:
-    rows = [
-        row
-        for ids in tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-        for row in torch.tensor(ids, dtype=torch.long).split(window)
-        if len(row) > 1
-    ][: windows if len(texts) == 1 else None]
-    if not rows:
-        raise UserError("The text for perplexity has fewer than two tokens. Give a longer --text.")
-    loss, predicted = 0.0, 0
-    with progress_bar("Perplexity", len(rows), "windows") as bar:
-        for row in rows:
-            ids = row[None].to(model.device)
-            loss += model(ids, labels=ids, use_cache=False).loss.item() * (len(row) - 1)
-            predicted += len(row) - 1
-            bar.update()
-    if not math.isfinite(loss):
-        raise UserError(f"{model.name_or_path} gives non-finite predictions. Its weights are damaged.")
-    return Score(metric="perplexity", value=math.exp(min(loss / predicted, 700)), count=predicted)
+def _written_by(subject: Subject, tokens: int, length: int, seed: int) -> list[str]:
+    checkpoint, device = subject.checkpoint, subject.launch.device
+    writer = load_model(checkpoint, inference_dtype(checkpoint.dtype, device), device)
+    written = generate_documents(writer, subject.tokenizer, tokens, length, "evaluation", seed)
+    return [subject.tokenizer.decode(ids) for ids in written]

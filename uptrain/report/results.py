@@ -1,26 +1,57 @@
-"""results.json, and the table that every view of it shows."""
+"""results.json."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from uptrain.checkpoint.manifest import read_versioned
 
 RESULTS = "results.json"
 REPORT = "report.html"
 FORMAT_VERSION = 1
-TITLES = {"perplexity": "Perplexity", "mmlu": "MMLU", "gsm8k": "GSM8K", "humaneval": "HumanEval"}
+
+Interval = tuple[float, float]
 
 
 class Answer(BaseModel):
     task: str
     question: int
-    correct: bool
+    correct: float
+    """1 or 0, or between them for a metric with partial credit."""
     response: str
+    asked: str = ""
+    """The end of the question, without its examples."""
+    expected: str = ""
+    truncated: bool = False
+    """Whether the start of the prompt was cut off to fit the model's context."""
+    length: int | None = None
+    depth: float | None = None
+    """In recall: the prompt's tokens, and how far through it the fact stands."""
+
+
+class Window(BaseModel):
+    tokens: int
+    mean: float
+    """The loss or divergence, in nats a token."""
+
+    @staticmethod
+    def average(windows: "list[Window]") -> float:
+        return sum(each.tokens * each.mean for each in windows) / sum(each.tokens for each in windows)
+
+
+class Change(BaseModel):
+    """From the first model's score, on the same questions."""
+
+    difference: float
+    """For perplexity it is relative, so 0.1 is a tenth higher."""
+    interval: Interval | None
+    """Paired, at 95%."""
+    flipped: float | None = None
+    """The share of questions that one model gets right and the other wrong."""
+    retention: float | None = None
+    """This score over the first model's, or the reverse where lower is better. None if the first is at chance."""
+    verdict: Literal["better", "worse", "within noise", "no interval"]
 
 
 class Score(BaseModel):
@@ -31,10 +62,26 @@ class Score(BaseModel):
     total: int | None = None
     """Questions in the whole benchmark."""
     shots: int | None = None
+    higher_is_better: bool = True
+    chance: float = 0.0
+    interval: Interval | None = None
+    at_chance: bool = False
+    change: Change | None = None
+    prompts: dict[str, str] = {}
+    """Each task's first prompt, whole."""
     answers: list[Answer] = []
+    windows: list[Window] = []
+
+    @classmethod
+    def of(cls, answers: list[Answer], **method: Any) -> "Score":
+        value = sum(answer.correct for answer in answers) / len(answers)
+        return cls(value=value, count=len(answers), answers=answers, **method)
+
+    def in_words(self, value: float) -> str:
+        return f"{value:.1%}" if self.answers else f"{value:.3f}" if self.metric == "kl" else f"{value:,.2f}"
 
     def __str__(self) -> str:
-        return f"{self.value:,.2f}" if self.metric == "perplexity" else f"{self.value:.1%}"
+        return self.in_words(self.value)
 
 
 class ModelResult(BaseModel):
@@ -46,6 +93,10 @@ class ModelResult(BaseModel):
     parameters: int
     kv_bytes_per_token: int
     """Counted in a real cache, at the width of the stored dtype."""
+    kv_bytes_by_context: list[tuple[int, int]] = []
+    layer_errors: list[float] = []
+    training_curve: list[tuple[int, float]] = []
+    """Tokens, and perplexity on the run's own held-out text."""
     scores: dict[str, Score]
 
 
@@ -54,43 +105,15 @@ class Results(BaseModel):
     settings: dict[str, Any]
     versions: dict[str, str]
     perplexity_text: str | None
+    shortfalls: list[str] = []
+    """Why --min-retention was not met."""
     models: list[ModelResult]
 
     @classmethod
     def read(cls, folder: Path) -> "Results":
         return read_versioned(folder / RESULTS, cls)
 
-    def header(self) -> list[str]:
-        return ["Model", "KV bytes/token", "KV size", *(TITLES[task] for task in self.models[0].scores)]
-
-    def rows(self) -> list[list[str]]:
-        full = self.models[0].kv_bytes_per_token
-        return [
-            [m.label, f"{m.kv_bytes_per_token:,}", f"{m.kv_bytes_per_token / full:.1%}", *map(str, m.scores.values())]
-            for m in self.models
-        ]
-
-    def notes(self) -> list[str]:
-        """How each score was measured."""
-        notes = []
-        for task, score in self.models[0].scores.items():
-            if score.total is None:
-                method = f"{score.count:,} tokens of {self.perplexity_text}; lower is better"
-            elif score.count < score.total:
-                method = (
-                    f"{score.shots}-shot {score.metric} on a sample of {score.count:,} of {score.total:,} questions"
-                )
-            else:
-                method = f"{score.shots}-shot {score.metric} on all {score.total:,} questions"
-            notes.append(f"{TITLES[task]}: {method}.")
-        return notes
-
     def __str__(self) -> str:
-        name, *figures = self.header()
-        table = Table(name, *(Column(title, justify="right") for title in figures), box=None, pad_edge=False)
-        for row in self.rows():
-            table.add_row(*map(Text, row))  # As plain strings, brackets in a name would be read as markup.
-        console = Console(width=1000, color_system=None)
-        with console.capture() as captured:
-            console.print(table)
-        return "\n".join([captured.get(), *self.notes()])
+        from uptrain.report.summary import as_text  # It imports this module.
+
+        return as_text(self)

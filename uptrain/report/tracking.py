@@ -13,7 +13,6 @@ import wandb
 
 from uptrain.errors import UserError, one_line
 from uptrain.folders import write_atomically
-from uptrain.report.results import Results
 from uptrain.settings import Tracked
 
 
@@ -27,7 +26,7 @@ def require_login(project: str | None) -> None:
 
 
 @contextmanager
-def tracked_run(job: str, folder: Path, settings: Tracked) -> Iterator[wandb.Run]:
+def tracked_run(job: str, folder: Path, settings: Tracked, group: str | None) -> Iterator[wandb.Run]:
     """A job that starts again in the same folder continues the same run."""
     (folder / "wandb").mkdir(exist_ok=True)
     id_file, online = folder / "wandb" / "run-id", _goes_online(settings.wandb_project)
@@ -41,6 +40,7 @@ def tracked_run(job: str, folder: Path, settings: Tracked) -> Iterator[wandb.Run
             mode="online" if online else "offline",
             dir=folder,
             job_type=job,
+            group=group,
             config=settings.model_dump(mode="json"),
             reinit="create_new",
             # The user asked to log results, not their code, console output or git remote.
@@ -50,13 +50,3 @@ def tracked_run(job: str, folder: Path, settings: Tracked) -> Iterator[wandb.Run
         raise UserError(f"W&B could not start a run: {one_line(error)}") from None
     with run:
         yield run
-
-
-def log_results(run: wandb.Run, results: Results) -> None:
-    figures = ["kv_bytes_per_token", *results.models[0].scores]
-    rows = [[m.label, m.kv_bytes_per_token, *(score.value for score in m.scores.values())] for m in results.models]
-    table = wandb.Table(columns=["model", *figures], data=rows)
-    run.log({"comparison": table} | {name: wandb.plot.bar(table, "model", name, title=name) for name in figures})
-    run.summary.update(
-        {f"{label}/{name}": value for label, *row in rows for name, value in zip(figures, row, strict=True)}
-    )

@@ -22,15 +22,15 @@ from uptrain.data.mixture import Mixture
 from uptrain.data.sources import documents
 from uptrain.errors import UserError
 from uptrain.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
+from uptrain.launch import Launch, join_processes, leave_processes
 from uptrain.progress import log
+from uptrain.report.metrics import METRICS, read_metrics
 from uptrain.report.tracking import require_login, tracked_run
 from uptrain.settings import SELF, TrainSettings
 from uptrain.training.attention import kernel_name
 from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
-from uptrain.training.launch import Launch, join_processes, leave_processes
 from uptrain.training.loading import load_pair
 from uptrain.training.loop import Loop
-from uptrain.training.metrics import METRICS, read_metrics
 from uptrain.training.precision import compute_dtype
 from uptrain.training.schedule import Schedule
 from uptrain.training.state import claim_work_folder, saves_still_to_fit
@@ -125,7 +125,8 @@ class _Job:
                 deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
                 return None
             self._require_room_to_save(trainer)
-            with trainer.corpus.streaming(self.tokenizer), tracked_run("train", self.work, self.settings) as run:
+            tracking = tracked_run("train", self.work, self.settings, self.earlier.lineage if self.earlier else None)
+            with trainer.corpus.streaming(self.tokenizer), tracking as run:
                 Loop(trainer, self.work, lambda metrics: run.log(metrics, step=int(metrics["step"]))).run()
             return self._export(trainer)
 

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from uptrain.checkpoint.config import Geometry, skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import BLOCKS, family_of
+from uptrain.launch import Launch
 from uptrain.settings import TrainSettings
 from uptrain.training.attention import best_attention
-from uptrain.training.launch import Launch
 from uptrain.training.pair import Pair
 from uptrain.training.weights import add_adapters, trains_in_full
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from uptrain.errors import Terminated, UserError
+from uptrain.launch import gathered, noting_sigterm
 from uptrain.progress import log, progress_bar
-from uptrain.training.launch import gathered, noting_sigterm
-from uptrain.training.metrics import Metrics, append_metrics, rewind_metrics
+from uptrain.report.metrics import Metrics, append_metrics, rewind_metrics
 from uptrain.training.optimizer import usual_learning_rate
 from uptrain.training.state import Saves
 from uptrain.training.trainer import Trainer

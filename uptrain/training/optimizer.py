@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from uptrain.training.launch import gathered
+from uptrain.launch import gathered
 from uptrain.training.weights import is_adapter
 
 _MAX_GRADIENT_NORM = 1.0

@@ -6,7 +6,7 @@ from torch import Tensor
 from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.hardware import has_fast_bfloat16
-from uptrain.training.launch import Launch
+from uptrain.launch import Launch
 from uptrain.training.losses import divergence
 
 # Nats per token. Rounding costs most models a tenth of this or less, and the small Pythias far more.

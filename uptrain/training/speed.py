@@ -1,19 +1,17 @@
 """Trade time against memory in the blocks, and measure how much of the hardware a step uses."""
 
-import time
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import partial
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from uptrain.cards import card_named
 from uptrain.checkpoint.config import Geometry
 from uptrain.families import BLOCKS
-from uptrain.training.launch import Launch
+from uptrain.hardware import free_memory, peak_flops
+from uptrain.launch import Launch
 from uptrain.training.pair import Pair
 
 # Of the free memory. The rest is for logits, gathered weights and fragmentation.
@@ -42,10 +40,7 @@ def activations_fit(pair: Pair, tokens: int, launch: Launch) -> bool:
     trained = sum(weight.numel() for weight in pair.parameters() if weight.requires_grad)
     gradients = 4 * trained // (launch.mesh.shape[-1] if launch.mesh else 1)
     rounded_copies = 2 * trained * (pair.dtype != torch.float32 and launch.mesh is None)
-    if launch.device.type == "cuda":
-        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    else:
-        free = psutil.virtual_memory().available
+    free = free_memory(launch.device)
     return not launch.anywhere(tokens * per_token + rounded_copies > _SHARE_FOR_ACTIVATIONS * (free - gradients))
 
 
@@ -58,7 +53,7 @@ class Flops:
         self._per_token = 4 * _size(_matrices(student)) + 2 * _size(w for w in _matrices(student) if w.requires_grad)
         self._per_token += sum(2 * _size(_matrices(teacher)) for teacher in teachers)
         self._per_key = 3 * _attention_flops(student) + sum(map(_attention_flops, teachers))
-        self.peak = _peak_flops(device, pair.dtype)
+        self.peak = peak_flops(device, pair.dtype)
 
     def of(self, positions: Tensor) -> float:
         """A token attends to those before it in its own document."""
@@ -76,17 +71,3 @@ def _size(matrices: Iterable[Tensor]) -> int:
 def _attention_flops(model: PreTrainedModel) -> int:
     geometry = Geometry.of(model.config)
     return 4 * geometry.layers * geometry.heads * geometry.head_dim
-
-
-@cache
-def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """From the data sheet for a known card. Anything else is timed on one large matrix product."""
-    if device.type == "cuda" and (card := card_named(torch.cuda.get_device_name(device))):
-        return card.teraflops * 1e12
-    size = 8192 if device.type == "cuda" else 768
-    matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
-    for _ in range(8):
-        began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint import CheckpointException
 
 from uptrain.errors import UserError, one_line
 from uptrain.folders import differences, write_atomically
+from uptrain.launch import Launch
 from uptrain.progress import log
-from uptrain.training.launch import Launch
 
 FORMAT_VERSION = 1
 _SAVES_KEPT = 2

@@ -10,10 +10,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from uptrain.data.store import NO_LABEL, Packed
+from uptrain.launch import Launch
+from uptrain.report.metrics import Metrics
 from uptrain.settings import TrainSettings
 from uptrain.training.corpus import Corpus
-from uptrain.training.launch import Launch
-from uptrain.training.metrics import Metrics
 from uptrain.training.optimizer import Optimizer
 from uptrain.training.pair import Pair
 from uptrain.training.speed import Flops, activations_fit, compile_blocks, recompute_blocks

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS, Family
+from uptrain.launch import gathered
 from uptrain.settings import Weights
-from uptrain.training.launch import gathered
 
 
 def trains_in_full(name: str, weights: Weights, family: Family) -> bool:

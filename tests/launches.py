@@ -1,0 +1,40 @@
+"""Real launches on the CPU."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from tests import tiny
+
+SCRIPT = tiny.ROOT / "uptrain/train.py"
+ON_CPU = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def start(*command):
+    return subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        # With WANDB_SERVICE, a killed run would live on in this process's W&B service.
+        env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | ON_CPU,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def launch(launcher_options, *arguments, program=(SCRIPT,)):
+    return start("-m", "accelerate.commands.launch", *launcher_options, *program, *arguments)
+
+
+def two(config):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
+    return ["--config_file", tiny.ROOT / f"recipes/accelerate/{config}.yaml", "--num_processes", 2, *address]
+
+
+def finish(process, status=0):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == status, output
+    return output

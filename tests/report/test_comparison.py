@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from uptrain.report.comparison import compare, mean_interval, paired_interval, share_interval, shortfalls
+from uptrain.report.results import Answer, ModelResult, Results, Score, Window
+from uptrain.report.summary import flips_table
+
+
+def compared(*marks, chance=0.25):
+    """One model for each list of marks."""
+
+    def model(number, correct):
+        answers = [Answer(task="t", question=n, correct=mark, response=f"r{mark}") for n, mark in enumerate(correct)]
+        score = Score.of(answers[:: -1 if number else 1], metric="acc", chance=chance, total=len(answers), shots=0)
+        names = dict.fromkeys(("label", "model", "fingerprint", "stored_dtype", "compute_dtype"), f"m{number}")
+        return ModelResult(**names, parameters=1, kv_bytes_per_token=8 >> number, scores={"mmlu": score})
+
+    results = Results(
+        settings={}, versions={}, perplexity_text=None, models=[model(*each) for each in enumerate(marks)]
+    )
+    compare(results)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("count", "gained", "lost"), [(20, 0.05, 0.2), (50, 0.0, 0.03), (200, 0.1, 0.1), (1000, 0.02, 0.05)]
+)
+def test_the_paired_interval_covers_the_true_difference_95_times_in_100(count, gained, lost):
+    samples = np.random.default_rng(0).choice([1, -1, 0], (600, count), p=[gained, lost, 1 - gained - lost])
+    covered = np.mean([low <= gained - lost <= high for low, high in map(paired_interval, samples.tolist())])
+    assert 0.925 <= covered <= (0.975 if count >= 200 else 1)
+
+
+def test_the_other_intervals_equal_scipys():
+    assert share_interval(7 / 30, 30) == pytest.approx(tuple(stats.binomtest(7, 30).proportion_ci(method="wilson")))
+    means = np.random.default_rng(0).normal(size=9)
+    expected = tuple(stats.ttest_1samp(means, 0).confidence_interval())
+    assert mean_interval([Window(tokens=511, mean=mean) for mean in means]) == pytest.approx(expected)
+
+
+def test_pairing_finds_a_loss_that_the_two_separate_intervals_hide():
+    results = compared([1] * 120 + [0] * 80, [1] * 110 + [0] * 90)
+    first, second = (model.scores["mmlu"] for model in results.models)
+    assert second.interval[1] > first.interval[0]
+    assert (second.change.verdict, second.change.flipped) == ("worse", 0.05)
+    assert str(results).startswith("m1 has a KV cache 2x smaller, and keeps 92% of MMLU.")
+    assert [row[1] for row in flips_table(results).rows] == ["lost", "lost"]
+    assert not shortfalls(results.models[1:], 0.9) and shortfalls(results.models[1:], 0.98)
+
+
+def test_an_equal_score_with_many_flips_is_within_noise():
+    results = compared([1] * 60 + [0] * 40, [0] * 40 + [1] * 60)
+    assert "within noise" in str(results) and results.models[1].scores["mmlu"].change.flipped == 0.8
+
+
+@pytest.mark.parametrize(("right", "chance", "words"), [(27, 0.25, "both at chance"), (0, 0, "both score zero")])
+def test_a_score_at_chance_is_called_so_and_passes_no_gate(right, chance, words):
+    marks = [1] * right + [0] * (100 - right)
+    results = compared(marks, marks, chance=chance)
+    assert words in str(results) and "keeps" not in str(results)
+    assert "can't be judged" in shortfalls(results.models[1:], 0.5)[0]

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+import torch
+
+from tests import tiny
+from uptrain.cli import main
+from uptrain.serving.decoding import Decoder
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_timed_decoding_gives_the_models_own_logits(family):
+    model = tiny.model(family, **({} if family == "gpt_neox" else {"num_key_value_heads": 2}))
+    ids = torch.randint(tiny.VOCABULARY, (3, 28), generator=torch.Generator().manual_seed(0))
+    decoder = Decoder(model, ids[:, :20], context=28, steps=8)
+    decoded = torch.stack([decoder.step(column) for column in ids[:, 20:].split(1, dim=1)], dim=1)
+    torch.testing.assert_close(decoded, model(ids).logits[:, 20:], atol=1e-4, rtol=0)
+
+
+def test_the_grid_has_real_cache_bytes_and_skips_what_does_not_fit(source, converted, capsys):
+    arguments = ["bench", str(source), str(converted), "--batches", "1,4,1T", "--contexts", "16,64"]
+    assert main([*arguments, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert [row["cache_bytes"] // (row["batch"] * row["context"]) for row in result["decode"]] == [512, 256] * 4
+    assert result["skipped"] == [[10**12, 16], [10**12, 64]] and len(result["prefill"]) == 4
+    *_, whole, half = result["decode"]
+    assert half["roofline_tokens_per_second"] > whole["roofline_tokens_per_second"]
+    assert main(arguments) == 0
+    assert "does not fit" in capsys.readouterr().out
+
+
+def test_a_context_past_the_models_is_refused(source, capsys):
+    assert main(["bench", str(source), "--contexts", "1k"]) == 1
+    assert "context of 64" in capsys.readouterr().err

@@ -1,0 +1,116 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from uptrain.checkpoint.sizing import Size
+from uptrain.cli import main
+from uptrain.serving.plan import plan
+from uptrain.settings import PlanSettings
+
+LLAMA_2 = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "intermediate_size": 11008,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+}
+LLAMA_3 = LLAMA_2 | {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
+GPT_2 = {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257, "n_positions": 1024}
+DEEPSEEK_V3 = AutoConfig.for_model("deepseek_v3").to_dict()
+
+
+def planned(tmp_path, config, **options):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return plan(PlanSettings(model=tmp_path, **options))
+
+
+@pytest.mark.parametrize(
+    ("config", "size"), [(LLAMA_2, 524_288), (LLAMA_3, 131_072), (GPT_2, 36_864), (DEEPSEEK_V3, 61 * 576 * 2)]
+)
+def test_known_sizes_without_torch_or_transformers(config, size, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    blocked = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None"
+    program = f"{blocked}; from uptrain.cli import main; main(['plan', '--json'])"
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program]))["kv_bytes_per_token"] == size
+
+
+def test_figures_worked_by_hand(tmp_path):
+    assert planned(tmp_path, LLAMA_3, context="128k", batch=1).options[0].bits16.bytes == 16 * 2**30
+    result = planned(tmp_path, LLAMA_2, gpu="a100", batch=8, tokens="1B")
+    now, _, eight, *_ = result.options
+    assert [option.groups for option in result.options] == [32, 16, 8, 4, 2, 1]
+    # 72 GiB less 12.55 of weights, at 2 GiB a request; 13.5 GB of weights and 17.2 of cache, at 2,039 GB/s.
+    assert (now.bits16.requests, now.fp8.requests) == (29, 59)
+    assert now.bits16.decode_tokens_per_second == pytest.approx(532, abs=1)
+    assert [budget.tokens for budget in eight.budgets] == [100 * 10**9, 10**9]
+    assert eight.budgets[1].gpu_hours == pytest.approx(109, abs=1)
+    assert "GPU-hours for 100B tokens" in str(result)
+    assert planned(tmp_path, LLAMA_2, gpu_memory=24, gpu_bandwidth=1000).options[0].bits16.requests == 4
+
+
+def test_tensor_parallel_sizes_and_caches_that_are_copied(tmp_path):
+    result = planned(tmp_path, LLAMA_2 | {"num_attention_heads": 40, "hidden_size": 5120}, gpus=8)
+    options = {option.groups: option for option in result.options}
+    assert (options[10].tensor_parallel_sizes, options[4].tensor_parallel_sizes) == ([1, 2], [1, 2, 4, 8])
+    assert options[1].bits16.requests == pytest.approx(options[8].bits16.requests, rel=0.01)
+
+
+SMALL = {"num_hidden_layers": 6, "hidden_size": 32, "num_attention_heads": 4, "vocab_size": 64, "pad_token_id": 0}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 32}
+CACHES = {
+    "mistral": GROUPED | {"sliding_window": 8},
+    "qwen2": GROUPED | {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 4},
+    "qwen3": GROUPED | {"sliding_window": 8, "head_dim": 16},
+    "gemma2": GROUPED | {"sliding_window": 8},
+    "gemma3_text": GROUPED | {"sliding_window": 8},
+    "falcon": {"multi_query": True},
+    "gpt_bigcode": {},
+    "lfm2": GROUPED | {"full_attn_idxs": [1, 4]},
+    "jamba": GROUPED | {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+}
+
+
+@pytest.mark.parametrize("family", CACHES)
+def test_the_size_is_that_of_the_cache_that_transformers_builds(family):
+    raw = {"model_type": family, **SMALL, **CACHES[family]}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw))
+    layers = model(torch.ones(1, 20, dtype=torch.long), use_cache=True).past_key_values.layers
+    cached = [layer for layer in layers if getattr(layer, "keys", None) is not None and layer.keys.numel()]
+    # transformers drops a window's oldest token as soon as it is done with it, where a server keeps the slot.
+    expected = sum(2 * layer.keys[:, :, 0].numel() * (layer.keys.shape[2] + layer.is_sliding) for layer in cached)
+    assert Size.of(raw).cached_values(20) == Size.of(model.config.to_dict()).cached_values(20) == expected
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma", "gpt2", "gpt_neox", "falcon", "mixtral", "qwen2_moe", "deepseek_v3"]
+)
+def test_the_parameter_count_is_within_a_percent(family):
+    config = AutoConfig.for_model(family)
+    with torch.device("meta"):
+        expected = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert Size.of(config.to_dict()).parameters == pytest.approx(expected, rel=0.01)
+
+
+def test_a_latent_cache_is_sized_but_not_offered_for_conversion(tmp_path):
+    result = planned(tmp_path, DEEPSEEK_V3)
+    assert len(result.options) == 1 and "no heads to merge" in str(result) and result.gpus == 32
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause"),
+    [
+        ({"model_type": "mine"}, [], "no attention model"),
+        (LLAMA_2 | {"num_key_value_heads": "8"}, [], "num_key_value_heads in config.json"),
+        (LLAMA_2, ["--gpu", "tpu"], "--gpu-memory"),
+    ],
+)
+def test_bad_input_names_its_cause(config, flags, cause, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["plan", ".", *flags]) == 1
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,50 @@
+"""A short model card that says what was done to a checkpoint."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
+
+CARD = "README.md"
+SOURCE_CARD = "README-source.md"
+_MARK = "<!-- Written by uptrain. -->"
+
+
+def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None:
+    """Any other card would pass the source's scores off as this model's, so it is kept under another name."""
+    card, source = folder / CARD, manifest.source
+    if card.exists() and _MARK.encode() not in card.read_bytes():
+        number = len(list(folder.glob("README-source*.md")))
+        card.rename(folder / (f"README-source-{number + 1}.md" if number else SOURCE_CARD))
+    # Cards get published, so a local source is named without the path to it.
+    name = source.model if source.revision else Path(source.model).name
+    lines = [
+        *("---", "tags: [uptrain, grouped-query-attention]"),
+        *([f"base_model: {json.dumps(name)}"] if source.revision else []),
+        *("---", _MARK, ""),
+        f"# {_as_code(name)} with {config.get('num_key_value_heads')} KV heads",
+        "",
+        *(f"{number}. {_in_words(stage)}" for number, stage in enumerate(manifest.stages, start=1)),
+        "",
+        "Merging heads costs quality, above all in recalling from the context. Compare it with its source by "
+        f"`uptrain eval` before you rely on it. The source's licence applies, and `{MANIFEST}` has the settings.",
+    ]
+    card.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _in_words(stage: Stage) -> str:
+    settings, results = stage.settings, stage.results
+    if stage.command == "convert":
+        wider = f", stored as heads {settings['widen']} times as wide" * (settings["widen"] > 1)
+        done = f"KV heads merged into {settings['groups']} groups by `{settings['method']}`{wider}."
+    else:
+        way = "distillation from the source" if settings["loss"] == "distill" else "next-token prediction"
+        done = f"Uptrained on {results['tokens']:,} tokens by {way}, with `--weights {settings['weights']}`."
+    if perplexity := results.get("held_out_perplexity"):
+        done += f" Held-out perplexity went from {perplexity['before']:,.2f} to {perplexity['after']:,.2f}."
+    return done
+
+
+def _as_code(text: str) -> str:
+    return "`" + " ".join(text.replace("`", "'").split()) + "`"

@@ -1,0 +1,163 @@
+"""Any model's cache and weights, sized from its config. Usual families need neither torch nor transformers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from uptrain.errors import UserError
+
+_SPELLINGS = {
+    "layers": ("num_decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "hidden": ("hidden_size", "n_embd", "d_model", "n_embed"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "vocabulary": ("vocab_size", "padded_vocab_size"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads", "multi_query_group_num"),
+    "head_dim": ("head_dim", "d_kv", "kv_channels"),
+    "intermediate": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"),
+    "context": ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+}
+_ESSENTIAL = ("layers", "hidden", "heads", "vocabulary")
+# fmt: off
+_UNGATED_MLP = {
+    "bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "nemotron_h", "opt", "phi", "starcoder2", "t5",
+}
+_TIED_BY_DEFAULT = {"bloom", "cohere", "falcon", "gemma", "gpt2", "gpt_bigcode", "mpt", "opt", "starcoder2", "t5"}
+# For these, config.json says it all. Other families keep layer patterns and defaults in their config class.
+_SELF_DESCRIBING = (_UNGATED_MLP | _TIED_BY_DEFAULT | {
+    "deepseek_v2", "deepseek_v3", "granite", "llama", "mistral", "mixtral", "olmo", "olmo2", "olmoe", "phi3", "qwen2",
+    "qwen2_moe", "qwen3", "qwen3_moe", "stablelm",
+}) - {"nemotron_h"}
+# fmt: on
+# Unless it leaves out one of these, which have unusual defaults.
+_KEY_NEEDED = {"falcon": "multi_query", "gemma": "head_dim", "gpt_bigcode": "multi_query", "qwen3": "head_dim"}
+_WINDOW_OF_LAYER_TYPE = {
+    **dict.fromkeys(("full_attention", "attention", "hybrid")),
+    **dict.fromkeys(("sliding_attention", "hybrid_sliding"), "sliding_window"),
+    "chunked_attention": "attention_chunk_size",
+}
+_CACHELESS_LAYER_TYPES = {"linear_attention", "mamba", "conv", "recurrent", "moe", "mlp"}
+
+Lookup = Callable[[str], Any]
+
+
+@dataclass(frozen=True)
+class Size:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: int
+    latent: int | None
+    """Under multi-head latent attention, the values that a layer caches for a token, whatever its heads."""
+    windows: list[int | None]
+    """For each layer that has a cache, the most tokens that it keeps."""
+    context: int | None
+    parameters: int
+    """From the shapes of the matrices. A recurrent layer is taken to be as large as an attention layer."""
+    embedding_parameters: int
+    expert_parameters: int
+    active_expert_share: float
+
+    @classmethod
+    def of(cls, raw: dict[str, Any]) -> "Size":
+        get = _lookup(raw)
+        if missing := [_SPELLINGS[name][0] for name in _ESSENTIAL if not _count(get, name)]:
+            raise UserError(f"config.json has no {missing[0]}, so this is no attention model that can be sized.")
+        layers, hidden, heads, vocabulary = (_count(get, name) for name in _ESSENTIAL)
+        kv_heads, head_dim = _kv_heads(get, heads), _count(get, "head_dim") or hidden // heads
+        attention, latent = 2 * hidden * head_dim * (heads + kv_heads), None
+        if get("kv_lora_rank"):
+            attention, latent = _latent_attention(get, hidden, heads), get("kv_lora_rank") + get("qk_rope_head_dim")
+        dense, experts = _mlp_parameters(get, layers, hidden)
+        tied = get("tie_word_embeddings")
+        embeddings = (
+            vocabulary * hidden * (1 if (get("model_type") in _TIED_BY_DEFAULT if tied is None else tied) else 2)
+        )
+        return cls(
+            *(heads, kv_heads, head_dim, hidden, latent, _windows(get, layers), _count(get, "context") or None),
+            parameters=embeddings + layers * attention + dense + experts,
+            embedding_parameters=embeddings,
+            expert_parameters=experts,
+            active_expert_share=(get("num_experts_per_tok") or 1) / (_count(get, "experts") or 1),
+        )
+
+    def cached_values(self, tokens: int, kv_heads: int | None = None) -> int:
+        """In one request of this length."""
+        per_layer = self.latent or 2 * (kv_heads or self.kv_heads) * self.head_dim
+        return per_layer * sum(min(tokens, window or tokens) for window in self.windows)
+
+    def parameters_with(self, kv_heads: int) -> int:
+        return self.parameters - 2 * len(self.windows) * self.hidden * self.head_dim * (self.kv_heads - kv_heads)
+
+    def idle_parameters(self, batch: int) -> float:
+        """Those of the experts that no token of a decoding step is expected to use."""
+        return self.expert_parameters * (1 - self.active_expert_share) ** batch
+
+
+def _lookup(raw: dict[str, Any]) -> Lookup:
+    complete = all(_count(raw.get, name) for name in _ESSENTIAL) and not raw.get("use_sliding_window")
+    family = str(raw.get("model_type"))
+    if (
+        complete
+        and _KEY_NEEDED.get(family, "model_type") in raw
+        and (family in _SELF_DESCRIBING or "layer_types" in raw)
+    ):
+        return raw.get
+    from transformers import CONFIG_MAPPING
+
+    from uptrain.checkpoint.config import parse_config
+
+    if family not in CONFIG_MAPPING:
+        return raw.get
+    config = parse_config(raw).get_text_config(decoder=True)
+    return lambda key: getattr(config, key, None)
+
+
+def _count(get: Lookup, name: str) -> int:
+    """0 if the config doesn't say."""
+    for key in _SPELLINGS[name]:
+        if (value := get(key)) is not None:
+            if not isinstance(value, int) or value < 0:
+                raise UserError(f"{key} in config.json must be one whole number for all layers, not {value!r}.")
+            return value
+    return 0
+
+
+def _kv_heads(get: Lookup, heads: int) -> int:
+    if get("multi_query") and not get("new_decoder_architecture"):
+        return 1
+    return _count(get, "kv_heads") or (get("attn_config") or {}).get("kv_n_heads") or heads
+
+
+def _windows(get: Lookup, layers: int) -> list[int | None]:
+    kinds = get("layer_types") or get("layers_block_type")
+    if not kinds:
+        # Qwen's configs name a window even when it is switched off.
+        off = get("use_sliding_window") is False or str(get("model_type")).startswith("qwen")
+        return [None if off else get("sliding_window")] * layers
+    if unknown := set(kinds) - _WINDOW_OF_LAYER_TYPE.keys() - _CACHELESS_LAYER_TYPES:
+        raise UserError(f"The cache of {min(unknown)} layers can't be sized.")
+    own_cache = kinds[: len(kinds) - (get("num_kv_shared_layers") or 0)]
+    keys = [_WINDOW_OF_LAYER_TYPE[kind] for kind in own_cache if kind not in _CACHELESS_LAYER_TYPES]
+    return [get(key) if key else get("attention_window_size") for key in keys]
+
+
+def _latent_attention(get: Lookup, hidden: int, heads: int) -> int:
+    rank, turning, still, value = map(get, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
+    query_rows = heads * (turning + still)
+    query = (hidden + query_rows) * get("q_lora_rank") if get("q_lora_rank") else hidden * query_rows
+    return query + hidden * (rank + turning) + rank * heads * (still + value) + heads * value * hidden
+
+
+def _mlp_parameters(get: Lookup, layers: int, hidden: int) -> tuple[int, int]:
+    """Those that every token uses, and those of routed experts."""
+    per_unit = hidden * (2 if get("model_type") in _UNGATED_MLP else 3)
+    usual = get("intermediate_size")
+    width = usual[0] if isinstance(usual, list) else _count(get, "intermediate") or 4 * hidden
+    if (experts := _count(get, "experts")) <= 1:
+        return layers * per_unit * width, 0
+    every = get("expert_layer_period") or get("interleave_moe_layer_step") or 1
+    sparse = (layers - (get("first_k_dense_replace") or 0)) // every
+    expert_width = get("moe_intermediate_size") or width
+    shared = get("shared_expert_intermediate_size") or (get("n_shared_experts") or 0) * expert_width
+    return per_unit * ((layers - sparse) * width + sparse * shared), per_unit * sparse * experts * expert_width

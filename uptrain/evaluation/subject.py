@@ -1,0 +1,129 @@
+"""One model under evaluation. It is loaded only if it is asked something that it has never been asked before."""
+
+import gc
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from transformers import PreTrainedModel
+
+from uptrain.checkpoint.loading import load_model, load_tokenizer
+from uptrain.checkpoint.manifest import library_versions
+from uptrain.checkpoint.reader import Checkpoint
+from uptrain.errors import UserError
+from uptrain.evaluation.answer_cache import AnswerCache, key_of, usual_cache_dir
+from uptrain.evaluation.backends import Harness, vllm_backend
+from uptrain.hardware import device_name, scoring_dtype
+from uptrain.launch import Launch
+from uptrain.settings import EvalSettings
+
+_USUAL_CONTEXT = 2048
+_USUAL_BATCH = 8
+
+Arguments = tuple[Any, ...]
+
+
+class Subject(LM):
+    """To lm-eval this is one model in one process, so prompts don't depend on how many processes answer them."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: EvalSettings, launch: Launch) -> None:
+        super().__init__()
+        self.checkpoint, self.settings, self.launch = checkpoint, settings, launch
+        self.tokenizer = load_tokenizer(checkpoint)
+        if settings.chat_template and not self.tokenizer.chat_template:
+            raise UserError(f"{checkpoint.location.name} has no chat template. Leave out --chat-template.")
+        self.dtype = scoring_dtype(checkpoint.dtype, launch.device)
+        self.max_length: int = getattr(checkpoint.config, "max_position_embeddings", _USUAL_CONTEXT)
+
+    @cached_property
+    def answers(self) -> AnswerCache:
+        settings, device = self.settings, self.launch.device
+        versions = library_versions("lm_eval", "tokenizers", *["vllm"] * (settings.backend == "vllm"))
+        hardware = device.type if device.type == "cpu" else device_name(device)
+        root = settings.cache_dir or usual_cache_dir()
+        return AnswerCache(root, self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions)
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        return load_model(self.checkpoint, self.dtype, self.launch.device)
+
+    def unload(self) -> None:
+        for name in ("model", "_backend"):
+            self.__dict__.pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def remembered(self, measure: Callable[[], Any], *question: object) -> Any:
+        key = key_of(*question)
+        if key not in self.answers.known:
+            self.answers.add(key, measure())
+        return self.answers.known[key]
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        return [tuple(answer) for answer in self._ask("loglikelihood", [request.args for request in requests])]
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        return self._ask("loglikelihood_rolling", [request.args for request in requests])
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        return self._ask("generate_until", [request.args for request in requests])
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.checkpoint.fingerprint
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options)
+
+    def help_first_process(self) -> None:
+        """What the other processes do while the first one scores this model."""
+        while question := self.launch.from_main(None):
+            self._answer_together(*question)
+
+    def dismiss_helpers(self) -> None:
+        self.launch.from_main(None)
+
+    def add_partial(self, kind: str, arguments: Arguments, answer: object) -> None:
+        """lm-eval calls this with each answer as it comes, so an interruption loses one batch at most."""
+        if not _is_sampled(arguments):
+            self.answers.add(key_of(kind, arguments), answer)
+
+    def _ask(self, kind: str, questions: list[Arguments]) -> list[Any]:
+        keys = [key_of(kind, arguments) for arguments in questions]
+        new = {n: arguments for n, arguments in enumerate(questions) if keys[n] not in self.answers.known}
+        fresh = self._answer_together(*self.launch.from_main((kind, new))) if new else {}
+        for number, answer in fresh.items():
+            self.add_partial(kind, questions[number], answer)
+        return [fresh[number] if number in fresh else self.answers.known[key] for number, key in enumerate(keys)]
+
+    def _answer_together(self, kind: str, questions: dict[int, Arguments]) -> dict[int, Any]:
+        # A question's choices share one forward pass, so they go to the same process.
+        turns = {prompt: n for n, prompt in enumerate(dict.fromkeys(each[0] for each in questions.values()))}
+        launch, answers = self.launch, []
+        mine = {n: each for n, each in questions.items() if turns[each[0]] % launch.processes == launch.rank}
+        if mine:
+            # On a CPU, batching speeds up generation, but one long prompt already fills the processor.
+            alone = launch.device.type == "cpu" and kind != "generate_until"
+            self._backend.batch_size_per_gpu = self.settings.batch_size or (1 if alone else _USUAL_BATCH)
+            answers = getattr(self._backend, kind)([Instance(kind, {}, each, 0) for each in mine.values()])
+        shares = launch.from_each(dict(zip(mine, answers, strict=True)))
+        return {number: answer for share in shares for number, answer in share.items()}
+
+    @cached_property
+    def _backend(self) -> LM:
+        if self.settings.backend == "vllm":
+            self.unload()
+            backend = vllm_backend(self.checkpoint, self.dtype, self.max_length)
+        else:
+            backend = Harness(pretrained=self.model, tokenizer=self.tokenizer, max_length=self.max_length)
+        backend.set_cache_hook(self)
+        return backend
+
+
+def _is_sampled(arguments: Arguments) -> bool:
+    options = arguments[-1]
+    return isinstance(options, dict) and bool(options.get("do_sample", options.get("temperature")))

@@ -1,0 +1,148 @@
+"""The words and tables that the terminal, the page and W&B all show."""
+
+from dataclasses import dataclass
+
+from uptrain.report.results import ModelResult, Results, Score
+from uptrain.tables import text_table
+
+_TITLES = {
+    "perplexity": "Perplexity",
+    "kl": "KL",
+    "recall": "Recall",
+    "mmlu": "MMLU",
+    "gsm8k": "GSM8K",
+    "humaneval": "HumanEval",
+}
+_FLIPS_SHOWN_PER_TASK = 2
+_RESPONSE_CHARACTERS_SHOWN = 500
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    left: int = 1
+    """How many columns hold words rather than figures."""
+
+    def __str__(self) -> str:
+        return text_table(self.header, self.rows, self.left)
+
+
+def title_of(task: str) -> str:
+    return _TITLES.get(task, task)
+
+
+def headline(results: Results) -> str:
+    first, last = results.models[0], results.models[-1]
+    if last is first:
+        return f"{first.label} caches {first.kv_bytes_per_token:,} bytes a token."
+    kept = [
+        f"{score.change.retention:.0%} of {title_of(task)}"
+        for task, score in last.scores.items()
+        if score.change and score.change.retention is not None and score.higher_is_better
+    ]
+    clauses = [f"{last.label} has a KV cache {cache_in_words(first, last)}"]
+    clauses += [f"keeps {', '.join(kept)}"] if kept else []
+    if perplexity := last.scores.get("perplexity"):
+        clauses.append(f"takes perplexity from {first.scores['perplexity']} to {perplexity}")
+    return f"{', '.join(clauses[:-1])}{', and ' * (len(clauses) > 1)}{clauses[-1]}."
+
+
+def cache_in_words(first: ModelResult, model: ModelResult) -> str:
+    ratio = first.kv_bytes_per_token / model.kv_bytes_per_token
+    return "of the same size" if ratio == 1 else f"{ratio:.3g}x smaller" if ratio > 1 else f"{1 / ratio:.3g}x larger"
+
+
+def verdict_of(first: Score, score: Score) -> str:
+    assert score.change
+    if first.at_chance and score.at_chance:
+        return "both at chance, so this shows nothing" if score.chance else "both score zero, so this shows nothing"
+    verdict = "differs" if score.metric == "kl" and score.change.verdict == "worse" else score.change.verdict
+    return verdict + ", and at chance" * (score.at_chance and score.chance > 0)
+
+
+def gate(results: Results) -> str | None:
+    if not (least := results.settings.get("min_retention")):
+        return None
+    outcome = f"FAILED: {'; '.join(results.shortfalls)}" if results.shortfalls else "passed"
+    return f"The gate of {100 * least:g}% retention {outcome}."
+
+
+def scores_table(results: Results, intervals: bool = False) -> Table:
+    def cell(score: Score) -> str:
+        reach = " ({} to {})".format(*map(score.in_words, score.interval)) if intervals and score.interval else ""
+        return f"{score}{reach}{' at chance' * (score.at_chance and score.chance > 0)}"
+
+    first = results.models[0]
+    rows = [
+        [
+            *(
+                model.label,
+                f"{model.kv_bytes_per_token:,}",
+                f"{model.kv_bytes_per_token / first.kv_bytes_per_token:.1%}",
+            ),
+            *("-" if task == "kl" and model is first else cell(score) for task, score in model.scores.items()),
+        ]
+        for model in results.models
+    ]
+    return Table(["Model", "KV bytes/token", "KV size", *map(title_of, first.scores)], rows)
+
+
+def changes_table(results: Results) -> Table:
+    first, *others = results.models
+    rows = []
+    for model in others:
+        for task, score in model.scores.items():
+            if change := score.change:
+                unit = " points" if score.answers else ""
+                scale, style = (100, "+.1f") if score.answers else (1, "+,.1%" if task == "perplexity" else "+.3f")
+                difference, *interval = (
+                    f"{scale * each:{style}}" for each in (change.difference, *(change.interval or ()))
+                )
+                rows.append(
+                    [
+                        *(model.label, title_of(task), verdict_of(first.scores[task], score)),
+                        *(difference + unit, " to ".join(interval) or "-"),
+                        *("-" if share is None else f"{share:.1%}" for share in (change.retention, change.flipped)),
+                    ]
+                )
+    return Table(["Model", "Task", "Verdict", "Change", "95% interval", "Kept", "Flipped"], rows, left=3)
+
+
+def flips_table(results: Results) -> Table:
+    """A few questions on which the last model and the first disagree, losses first."""
+    first, last = results.models[0], results.models[-1]
+    rows = []
+    for task, score in last.scores.items():
+        before = {(answer.task, answer.question): answer for answer in first.scores[task].answers}
+        pairs = [(before[key], new) for new in score.answers if (key := (new.task, new.question)) in before]
+        flips = sorted((pair for pair in pairs if pair[0].correct != pair[1].correct), key=lambda pair: pair[1].correct)
+        rows += [
+            [
+                *(title_of(task), "lost" if new.correct < old.correct else "gained", new.asked, new.expected),
+                *(answer.response[:_RESPONSE_CHARACTERS_SHOWN] for answer in (old, new)),
+            ]
+            for old, new in flips[:_FLIPS_SHOWN_PER_TASK]
+        ]
+    return Table(["Task", "Outcome", "Question", "Expected", "First model", "Last model"], rows, left=6)
+
+
+def method_notes(results: Results) -> list[str]:
+    notes = []
+    for task, score in results.models[0].scores.items():
+        if score.total is None:
+            measure = "nats a token from the first model, on " * (task == "kl")
+            method = f"{measure}{score.count:,} tokens of {results.perplexity_text}"
+        else:
+            part = f"a sample of {score.count:,} of" if score.count < score.total else "all"
+            method = f"{score.shots}-shot {score.metric} on {part} {score.total:,} questions"
+        method += "; lower is better" * (not score.higher_is_better)
+        if cut := max(sum(answer.truncated for answer in model.scores[task].answers) for model in results.models):
+            method += f"; {cut:,} of the prompts lost their start to fit the context"
+        notes.append(f"{title_of(task)}: {method}.")
+    return notes
+
+
+def as_text(results: Results) -> str:
+    sections = [headline(results), scores_table(results), changes_table(results) if results.models[1:] else None]
+    return "\n\n".join(map(str, filter(None, [*sections, "\n".join(method_notes(results)), gate(results)])))

@@ -1,0 +1,64 @@
+"""Decode as a server does: into a cache that is allocated once, reading each K and V once for its whole group.
+
+transformers' usual cache is copied at every step, and its fixed one has K and V repeated for each query head.
+Timing either would say more about those copies than about the model.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, PreTrainedModel, StaticCache
+
+from uptrain.checkpoint.loading import cache_argument
+
+_GROUPED_DECODING = "uptrain_grouped_decoding"
+
+
+class Decoder:
+    """A batch of requests that have each reached the length of `prompt`, or been padded out to `context`."""
+
+    @torch.no_grad()
+    def __init__(self, model: PreTrainedModel, prompt: Tensor, context: int, steps: int) -> None:
+        """What a cache holds makes no difference to speed, so most of it can be noise instead of a long prefill."""
+        self.model, self.length = model, context - steps
+        self.cache = StaticCache(config=model.config, max_cache_len=context)
+        real = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
+        for number, layer in enumerate(real.layers):
+            self.cache.update(layer.keys, layer.values, number)
+            if padding := self.length - layer.keys.shape[2]:
+                noise = (
+                    torch.randn_like(held[:1, :, :1].expand(-1, -1, padding, -1)).expand(len(held), -1, -1, -1)
+                    for held in (layer.keys, layer.values)
+                )
+                self.cache.update(*noise, number)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers)
+
+    @torch.no_grad()
+    def step(self, token_ids: Tensor) -> Tensor:
+        """[batch, 1] to the next logits."""
+        config, usual = self.model.config, self.model.config._attn_implementation
+        self.length += 1
+        config._attn_implementation = _GROUPED_DECODING
+        try:
+            cache = {cache_argument(self.model): self.cache}
+            return self.model(token_ids, **cache, use_cache=True, filled=self.length).logits[:, -1]
+        finally:
+            config._attn_implementation = usual
+
+
+def _grouped_decoding(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, filled: int, **options: Any
+) -> tuple[Tensor, None]:
+    # A group's query heads stand in for positions, so that one pass over its K and V serves them all.
+    grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+    key, value = key[:, :, :filled], value[:, :, :filled]
+    output = functional.scaled_dot_product_attention(grouped, key, value, scale=options.get("scaling"))
+    return output.reshape(len(query), 1, query.shape[1], -1), None
+
+
+AttentionInterface.register(_GROUPED_DECODING, _grouped_decoding)

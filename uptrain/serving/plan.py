@@ -1,0 +1,167 @@
+"""`uptrain plan`: what each group count saves and costs, from the config alone."""
+
+import math
+from dataclasses import replace
+from itertools import count
+
+from pydantic import BaseModel
+
+from uptrain.cards import CARDS, Card, roofline_seconds, tensor_parallel_sizes
+from uptrain.checkpoint.location import locate
+from uptrain.checkpoint.sizing import Size
+from uptrain.folders import read_json_object
+from uptrain.settings import PlanSettings
+from uptrain.tables import text_table
+from uptrain.units import GIB, bytes_in_words, count_in_words
+
+_USUAL_CONTEXT = 8192
+_USABLE_MEMORY = 0.9
+_TRAINING_MFU = 0.4
+_PAPERS_SHARE = 0.05
+_USUAL_PRETRAINING = 2 * 10**12
+
+
+class Cache(BaseModel):
+    bytes_per_token: int
+    bytes: int
+    """For the whole batch at the whole context."""
+    requests: int
+    """How many of that context fit beside the weights."""
+    decode_tokens_per_second: float
+    """The roofline bound for the batch, whether or not it fits."""
+
+
+class Budget(BaseModel):
+    tokens: int
+    gpu_hours: float
+
+
+class Option(BaseModel):
+    groups: int
+    parameters: int
+    bits16: Cache
+    fp8: Cache
+    tensor_parallel_sizes: list[int]
+    training_bytes: int
+    budgets: list[Budget]
+    """5% of pre-training, then --tokens if it was given. None for the source, which needs no training."""
+
+
+class Plan(BaseModel):
+    format_version: int = 1
+    model: str
+    kv_bytes_per_token: int
+    """The source's, at 16 bits, while every layer's window still has room."""
+    context: int
+    batch: int
+    gpu: str
+    gpus: int
+    notes: list[str]
+    options: list[Option]
+    """The source comes first."""
+
+    def __str__(self) -> str:
+        source, *converted = self.options
+        serving = [
+            [
+                f"{option.groups}{' (now)' * (option is source)}",
+                f"{option.bits16.bytes_per_token:,}",
+                " / ".join(bytes_in_words(cache.bytes) for cache in (option.bits16, option.fp8)),
+                " / ".join(f"{cache.requests:,}" for cache in (option.bits16, option.fp8)),
+                " / ".join(f"{cache.decode_tokens_per_second:,.0f}" for cache in (option.bits16, option.fp8)),
+                ", ".join(map(str, option.tensor_parallel_sizes)),
+            ]
+            for option in self.options
+        ]
+        header = ["Groups", "KV bytes/token", "KV cache", "Requests that fit", "Most tokens/s", "Tensor parallel"]
+        sections = [
+            f"{self.model}: about {count_in_words(source.parameters)} parameters.\n"
+            f"Serving {self.batch:,} requests of {self.context:,} tokens on {self.gpus} x {self.gpu}. "
+            "Pairs are a 16-bit / an FP8 cache.",
+            text_table(header, serving),
+        ]
+        if converted:
+            budgets = [f"GPU-hours for {count_in_words(budget.tokens)} tokens" for budget in converted[0].budgets]
+            training = [
+                [str(each.groups), bytes_in_words(each.training_bytes), *(f"{b.gpu_hours:,.1f}" for b in each.budgets)]
+                for each in converted
+            ]
+            sections.append(text_table(["Groups", "Training memory", *budgets], training))
+        return "\n\n".join([*sections, "\n".join(self.notes)])
+
+
+def plan(settings: PlanSettings) -> Plan:
+    size = Size.of(read_json_object(locate(settings.model).folder / "config.json"))
+    stated = {"memory_gb": settings.gpu_memory, "gb_per_second": settings.gpu_bandwidth}
+    card = replace(CARDS[settings.gpu], **{key: value for key, value in stated.items() if value})  # type: ignore[arg-type]
+    card_name = "GPU" if any(stated.values()) else settings.gpu
+    room = _USABLE_MEMORY * card.memory_gb * GIB
+    gpus = settings.gpus or next(2**n for n in count() if 2 * size.parameters < 2**n * room)
+    context = settings.context or min(size.context or _USUAL_CONTEXT, _USUAL_CONTEXT)
+    pretraining = settings.pretrain_tokens or _USUAL_PRETRAINING
+    budgets = [round(_PAPERS_SHARE * pretraining), *filter(None, [settings.tokens])]
+    convertible = size.windows and not size.latent
+    groups = [n for n in range(size.kv_heads, 0, -1) if size.kv_heads % n == 0] if convertible else [size.kv_heads]
+    options = [
+        Option(
+            groups=kv_heads,
+            parameters=size.parameters_with(kv_heads),
+            bits16=_cache(size, kv_heads, 2, context, settings.batch, card, gpus),
+            fp8=_cache(size, kv_heads, 1, context, settings.batch, card, gpus),
+            tensor_parallel_sizes=tensor_parallel_sizes(size.heads, kv_heads),
+            training_bytes=_training_bytes(size, kv_heads),
+            budgets=[_budget(size, kv_heads, tokens, card) for tokens in budgets if kv_heads < size.kv_heads],
+        )
+        for kv_heads in groups
+    ]
+    notes = [f"Weights are 16-bit, and {_USABLE_MEMORY:.0%} of the memory is used. Tokens/s is a roofline bound."]
+    if len(options) > 1:
+        notes.append(
+            f"Training is distillation at {_TRAINING_MFU:.0%} MFU. Its memory is over all GPUs, before activations. "
+            f"The first budget is 5% of {count_in_words(pretraining)} pre-training tokens"
+            f"{'' if settings.pretrain_tokens else ', an assumption that --pretrain-tokens replaces'}."
+        )
+    if size.latent:
+        notes.append("This model caches one latent for all its heads (MLA), so it has no heads to merge.")
+    if windowed := [window for window in size.windows if window and window < context]:
+        notes.append(f"{len(windowed)} of {len(size.windows)} attention layers keep only {max(windowed):,} tokens.")
+    if size.context and context > size.context:
+        notes.append(f"The model's own context is only {size.context:,} tokens.")
+    return Plan(
+        model=settings.model,
+        kv_bytes_per_token=options[0].bits16.bytes_per_token,
+        context=context,
+        batch=settings.batch,
+        gpu=f"{card_name} ({card.memory_gb:g} GB, {card.gb_per_second:,g} GB/s)",
+        gpus=gpus,
+        notes=notes,
+        options=options,
+    )
+
+
+def _cache(size: Size, kv_heads: int, width: int, context: int, batch: int, card: Card, gpus: int) -> Cache:
+    request, parameters = width * size.cached_values(context, kv_heads), size.parameters_with(kv_heads)
+    # With more GPUs than KV heads, each head's cache is copied. A latent is on every GPU.
+    held = request * (gpus if size.latent else math.ceil(gpus / kv_heads))
+    free = max(0.0, gpus * _USABLE_MEMORY * card.memory_gb * GIB - 2 * parameters)
+    read = 2 * (parameters - size.idle_parameters(batch)) + batch * held
+    flops = 2 * batch * (parameters - size.idle_parameters(1))
+    seconds = roofline_seconds(read, flops, card.gb_per_second * 1e9, card.teraflops * 1e12) / gpus
+    return Cache(
+        bytes_per_token=width * size.cached_values(1, kv_heads),
+        bytes=batch * request,
+        requests=int(free // max(1, held)),
+        decode_tokens_per_second=batch / seconds,
+    )
+
+
+def _training_bytes(size: Size, kv_heads: int) -> int:
+    """The blocks' weights, gradients and moments in float32; the teacher's in 16 bits; the embeddings, shared."""
+    embeddings = size.embedding_parameters
+    return 16 * (size.parameters_with(kv_heads) - embeddings) + 2 * (size.parameters - embeddings) + 4 * embeddings
+
+
+def _budget(size: Size, kv_heads: int, tokens: int, card: Card) -> Budget:
+    idle = size.idle_parameters(1)
+    flops = tokens * (6 * (size.parameters_with(kv_heads) - idle) + 2 * (size.parameters - idle))
+    return Budget(tokens=tokens, gpu_hours=flops / (_TRAINING_MFU * card.teraflops * 1e12) / 3600)
