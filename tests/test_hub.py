@@ -25,3 +25,13 @@ def test_pythia_keeps_its_loss_as_phi_in_float16():
     ids = AutoTokenizer.from_pretrained(result.out)(" ".join(text.split()[:250]), return_tensors="pt").input_ids
     before, after = (tiny.load(model)(ids, labels=ids).loss.item() for model in (PYTHIA, result.out))
     assert after == pytest.approx(before, abs=0.02)
+
+
+def test_a_hub_name_can_carry_a_revision():
+    try:
+        latest = locate(PYTHIA)
+    except UserError as error:
+        pytest.skip(str(error))
+    assert locate(f"{PYTHIA}@{latest.revision}") == locate(f"{PYTHIA}@main") == latest
+    with pytest.raises(UserError, match=PYTHIA):
+        locate(f"{PYTHIA}@no-such-branch")

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from uptrain.families import HOSTS
+
 ROOT = Path(__file__).parents[1]
 VOCABULARY = 320
 HEADS, HEAD_DIM, LAYERS = 4, 8, 2
@@ -22,6 +24,29 @@ FAMILIES = {
     "phi": {"partial_rotary_factor": 0.5},
     "cohere": {"attention_bias": True},
     "gpt_neox": {"rotary_pct": 0.5},
+}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
+# With FAMILIES, every family and each option that changes its attention. After a dash comes the variant's name.
+VARIANTS = {
+    "cohere-norms": {"use_qk_norm": True},
+    "gemma": {"head_dim": HEAD_DIM, "attention_bias": True},
+    "gptj": {"rotary_dim": 4, "n_inner": 48},
+    "granite": {
+        "attention_multiplier": 0.3,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 2.0,
+        "embedding_multiplier": 3.0,
+    },
+    "olmo": {},
+    "olmo-clipped": {"clip_qkv": 1.0},
+    "olmo2": {"attention_bias": True},
+    "olmoe": _EXPERTS,
+    "phi-norms": {"qk_layernorm": True, "partial_rotary_factor": 0.5},
+    "phi3": {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64},
+    "qwen2_moe": _EXPERTS | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
+    "qwen3": {"head_dim": HEAD_DIM},
+    "stablelm": {"use_qkv_bias": True, "partial_rotary_factor": 0.5},
+    "stablelm-norms": {"qk_layernorm": True, "use_parallel_residual": True, "partial_rotary_factor": 0.5},
 }
 _WORDS = "the a red old small cat dog river town sees finds leaves crosses and then but slowly today".split()  # noqa: SIM905
 
@@ -68,11 +93,12 @@ def model(family="llama", seed=0, **options):
         "eos_token_id": 0,
         "pad_token_id": None,
     }
-    shape |= {} if family == "gpt_neox" else {"num_key_value_heads": HEADS}
-    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | FAMILIES[family] | options))
+    shape |= {} if family in HOSTS else {"num_key_value_heads": HEADS}
+    config = AutoConfig.for_model(family.partition("-")[0], **shape | (FAMILIES | VARIANTS)[family] | options)
+    built = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in built.named_parameters():
-        is_scale = weight.dim() == 1 and name.endswith("weight")
+        is_scale = (weight.dim() == 1 or "norm" in name) and name.endswith("weight")
         weight.data = is_scale + 0.2 * torch.randn(weight.shape, generator=generator)
     return built.eval()
 

@@ -24,6 +24,13 @@ def index_with(shard):
     ("damage", "cause"),
     [
         (truncate, "truncated"),
+        (
+            lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com"),
+            "git lfs pull",
+        ),
+        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "merge_and_unload"),
+        (lambda folder: (folder / "config.json").rename(folder / "model.gguf"), "GGUF"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "damaged"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),

@@ -17,6 +17,7 @@ from uptrain.errors import UserError
 
 TEXTS = ["première ligne", "two\nlines", "a \u2028 separator"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
+TABLE = ("id,text\n" + "".join(f'1,"{text}"\n' for text in TEXTS)).encode()
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,10 @@ LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
         ("a.jsonl.bz2", bz2.compress(LINES)),
         ("a.jsonl.xz", lzma.compress(LINES)),
         ("a.jsonl.zst", zstandard.compress(LINES)),
+        ("renamed.jsonl", LINES.replace(b'"text"', b'"Content"')),
+        ("a.csv", TABLE),
+        ("excel.csv", b"\xef\xbb\xbf" + TABLE.replace(b",", b";").replace(b"\n", b"\r\n") + b";\r\n"),
+        ("a.tsv.gz", gzip.compress(TABLE.replace(b",", b"\t"))),
         ("My data [1].JSONL", LINES.rstrip()),
         ("windows.jsonl", b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n")),
         ("gaps.jsonl", b'{"text": null}\n{"text": " "}\n' + LINES),
@@ -64,7 +69,11 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
         ("a.txt", "text".encode("utf-16"), "not UTF-8"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
-        ("a.jsonl", b'{"body": "a"}', 'needs a "text" or "messages" field, but it has body'),
+        ("a.jsonl", b'{"id": "1", "story": "a"}', 'line 1: each record needs one "text" field, but it has id, story'),
+        ("a.jsonl", b'{"body": "a", "code": "b"}', "DATA#FIELD"),
+        ("a.csv", b"one sentence\nand another", "the header"),
+        ("a.csv", b"id,text\n1,fine\n2,one, two", "line 3: 3 cells"),
+        ("a.csv", b'text\n"never closed\nmore', "line 3: unexpected end"),
         ("a.jsonl", b'{"messages": ["a"]}', 'line 1: "messages" must be a list of objects'),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "truncated"),
         ("a.parquet", b"PAR1", "truncated"),
@@ -124,3 +133,9 @@ def test_chats_go_through_the_models_template_and_gain_no_other_special_tokens(n
     tokenizer.chat_template = "{{ raise_exception('Roles must alternate') }}"
     with pytest.raises(UserError, match="Roles must alternate"):
         next(tokenised(documents(name), tokenizer))
+
+
+def test_any_field_can_be_named(tmp_path):
+    tiny.write_jsonl(tmp_path / "C#/a.jsonl", [{"text": "one", "story": "two"}])
+    assert [list(documents(data)) for data in ("C#", "C#/a.jsonl#story")] == [["one"], ["two"]]
+    assert data_identity("C#/a.jsonl") != data_identity("C#/a.jsonl#story")

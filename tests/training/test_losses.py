@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from tests import tiny
 from uptrain.data.store import TokenStore, write_store
+from uptrain.families import FAMILIES
 from uptrain.training import losses
 from uptrain.training.attention import PACKED_ATTENTION
 from uptrain.training.losses import Predictions
@@ -26,7 +27,7 @@ def separate_logits(model):
     return logits
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt_neox"])
 def test_packed_documents_give_the_logits_of_separate_ones(family, batch):
     model = tiny.model(family, **({} if family == "gpt_neox" else {"num_key_value_heads": 2}))
     expected = separate_logits(model).log_softmax(-1)
@@ -34,7 +35,7 @@ def test_packed_documents_give_the_logits_of_separate_ones(family, batch):
 
 
 @pytest.mark.parametrize("distill", [True, False])
-@pytest.mark.parametrize("family", ["llama", "phi", "cohere"])
+@pytest.mark.parametrize("family", ["llama", "phi", "cohere", "granite"])
 def test_chunked_losses_and_gradients_equal_the_plain_ones(family, distill, batch, monkeypatch):
     monkeypatch.setitem(losses._TOKENS_PER_CHUNK, "cpu", 7)
     student, teacher = tiny.model(family), tiny.model(family, seed=1).requires_grad_(False)

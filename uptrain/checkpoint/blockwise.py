@@ -17,8 +17,8 @@ from uptrain.families import BLOCKS
 _RESIDENT_BYTES_ON_CPU = 2**30
 
 
-class _Call(nn.Module):
-    """Stands in for a block."""
+class StandIn(nn.Module):
+    """A function in the place of a module."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -74,14 +74,14 @@ class BlockwiseModel:
         """What the first block receives for [batches, tokens], with any scaling that the family applies."""
         out = torch.empty(*token_ids.shape, self.config.hidden_size, device=self.device) if out is None else out
         for ids, batch in zip(token_ids, out, strict=True):
-            with self._blocks([_Call(partial(_copy_to, batch))]):
+            with self._blocks([StandIn(partial(_copy_to, batch))]):
                 self._model.base_model(ids[None].to(self.device), use_cache=False)
         return out
 
     def logits(self, hidden: Tensor) -> Tensor:
         """What the model makes of the last block's output, [tokens, hidden]."""
         row = hidden[None].to(self.device)
-        with self._blocks([_Call(lambda *_, **__: row)]):
+        with self._blocks([StandIn(lambda *_, **__: row)]):
             return self._model(inputs_embeds=row, use_cache=False).logits[0]
 
     def fits(self, dtype: torch.dtype) -> bool:
@@ -101,7 +101,7 @@ class BlockwiseModel:
             # Weights that need no conversion stay views of the file, which cost nothing to keep.
             if fits or (self.device.type == "cpu" and dtype == self.checkpoint.dtype):
                 return load()
-            return _Call(lambda *args, **kwargs: load()(*args, **kwargs))
+            return StandIn(lambda *args, **kwargs: load()(*args, **kwargs))
 
         with (
             self._blocks([stand_in(layer) for layer in range(self.config.num_hidden_layers)]),

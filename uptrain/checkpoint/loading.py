@@ -17,7 +17,8 @@ def load_model(
         dtype=dtype,
         config=config,
         trust_remote_code=False,
-        use_safetensors=True,
+        use_safetensors=checkpoint.files[0].suffix == ".safetensors",
+        weights_only=True,
     )
     return model.to(device)
 

@@ -4,25 +4,23 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.config import parse_config, skeleton
+from uptrain.checkpoint.experts import stacked, stored_parts
 from uptrain.checkpoint.location import Location
-from uptrain.errors import UserError, one_line
+from uptrain.checkpoint.weight_files import stored_tensors, weight_files
+from uptrain.errors import UserError
 from uptrain.families import HOSTS, Family, family_of
 from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.folders import read_json_object
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-
 # Older versions of transformers saved these; today's rebuild them from the config.
-_STALE_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|(attention|attn)\.(masked_)?bias)")
+_STALE_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|(attention|attn)\.(masked_)?bias|attn\.embed_positions)")
 _OLD_NAMES = {"embed_out.weight": "lm_head.weight"}
 
 
@@ -75,11 +73,7 @@ def hosted_config(raw: RawConfig) -> tuple[RawConfig, Family]:
     """The config in a family that supports grouped-query attention, and that family."""
     if isinstance(model_type := raw.get("model_type"), str) and model_type in HOSTS:
         raw = HOSTS[model_type].config(raw, parse_config(raw))
-    family = family_of(raw.get("model_type"))
-    for option in family.unsupported_options:
-        if raw.get(option):
-            raise UserError(f"{raw['model_type']} models with {option} set are not supported.")
-    return raw, family
+    return raw, family_of(raw.get("model_type"))
 
 
 def hosted(checkpoint: Checkpoint) -> Checkpoint:
@@ -95,68 +89,36 @@ def hosted(checkpoint: Checkpoint) -> Checkpoint:
 def open_checkpoint(location: Location) -> Checkpoint:
     raw_config = read_config(location)
     model = skeleton(parse_config(raw_config))
-    expected = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    expected = shapes | {
+        part: size for name, shape in shapes.items() for part, size in stored_parts(name, shape).items()
+    }
     location.download_weights()
-    files = _weight_files(location.folder)
+    files = weight_files(location.folder)
     tensors: LazyTensors = {}
     for file in files:
-        for stored_name, shape in _stored_shapes(file).items():
+        for stored_name, (shape, is_float, read) in stored_tensors(file).items():
             spellings = (stored_name, f"{model.base_model_prefix}.{stored_name}", _OLD_NAMES.get(stored_name))
             name = next((spelling for spelling in spellings if spelling in expected), None)
             if name is None and _STALE_BUFFER.fullmatch(stored_name):
                 continue
+            if not is_float:
+                raise UserError(f"{stored_name} in {file} is quantised. Start from the unquantised checkpoint.")
             if name is None or shape != expected[name]:
                 raise _disagreement(location, stored_name, shape, expected.get(name or ""))
-            tensors[name] = partial(read_tensor, file, stored_name)
+            tensors[name] = read
 
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     for head, embedding in tied.items():
         if embedding not in tensors and head in tensors:
             tensors[embedding] = tensors.pop(head)
-    if missing := sorted(expected.keys() - tensors.keys() - tied.keys()):
+    tensors = stacked(tensors, shapes)
+    if missing := sorted(shapes.keys() - tensors.keys() - tied.keys()):
         raise UserError(
             f"config.json in {location.name} calls for {len(missing)} tensors that the weights lack, such as "
             f"{missing[0]}. Restore the original config.json and all the weight files."
         )
-    return Checkpoint(location, raw_config, {name: tensors[name] for name in expected if name in tensors}, files)
-
-
-def read_tensor(file: Path, name: str) -> torch.Tensor:
-    """A view of the file's pages, which costs no memory of our own."""
-    with safe_open(file, framework="pt") as stored:
-        return stored.get_tensor(name)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).exists():
-        raise UserError(f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}. Weights must be in safetensors format.")
-    weight_map = read_json_object(folder / WEIGHTS_INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{folder / WEIGHTS_INDEX} has no weight_map.")
-    names = sorted({str(name) for name in weight_map.values()})
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise UserError(f"{folder / WEIGHTS_INDEX} points outside its folder, at {name}.")
-        if not (folder / name).is_file():
-            raise UserError(f"{folder / name} is missing, though the index lists it. Download or copy it again.")
-    return [folder / name for name in names]
-
-
-def _stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    try:
-        with safe_open(file, framework="pt") as stored:
-            slices = {name: stored.get_slice(name) for name in stored.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise UserError(
-            f"{file} is truncated or damaged ({one_line(error)}). Download or copy it again; "
-            "in a git clone, run `git lfs pull`."
-        ) from None
-    for name, part in slices.items():
-        if part.get_dtype() not in ("F16", "BF16", "F32", "F64") and not _STALE_BUFFER.fullmatch(name):
-            raise UserError(f"{name} in {file} is quantised. Start from the unquantised checkpoint.")
-    return {name: tuple(part.get_shape()) for name, part in slices.items()}
+    return Checkpoint(location, raw_config, tensors, files)
 
 
 def _disagreement(
@@ -164,6 +126,6 @@ def _disagreement(
 ) -> UserError:
     found = f"has shape {list(stored)}, not {list(expected)}" if expected else "has no place in the model"
     hint = "Restore the config.json that came with these weights."
-    if expected and re.search(r"\.[kv]_proj\.", name) and stored[1:] == expected[1:]:
+    if expected and re.search(r"\.(k|v|qkv)_proj\.", name) and stored[1:] == expected[1:]:
         hint = "If num_key_value_heads was edited by hand, restore it: `uptrain convert` sets it for you."
     return UserError(f"config.json in {location.name} disagrees with the weights: {name} {found}. {hint}")

@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from uptrain.checkpoint.card import write_card
+from uptrain.checkpoint.experts import as_stored
 from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.manifest import MANIFEST, Manifest
-from uptrain.checkpoint.reader import WEIGHTS, WEIGHTS_INDEX
+from uptrain.checkpoint.weight_files import WEIGHTS, WEIGHTS_INDEX
 from uptrain.families.host import RawConfig
 
 # A shard's computed tensors are all in memory while it is written.
@@ -33,7 +34,7 @@ def write_checkpoint(
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     write_card(folder, manifest, config)
-    _write_weights(folder, tensors)
+    _write_weights(folder, (part for name, tensor in tensors for part in as_stored(name, tensor)))
 
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:

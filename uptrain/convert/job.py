@@ -11,6 +11,7 @@ from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
 from uptrain.checkpoint.reader import hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.convert.fit.job import fit
+from uptrain.convert.heads import fused
 from uptrain.convert.pooling import pooled_tensors
 from uptrain.convert.target import target_config
 from uptrain.data.sources import data_identity, documents
@@ -82,8 +83,8 @@ def convert(settings: ConvertSettings) -> Conversion:
     suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
     if sizes := [size for size in suit_queries if size not in suit_both]:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
-    if family.caveat:
-        log.warning("Note on the output: %s", family.caveat)
+    servers = "transformers alone" if settings.widen > 1 and family.interleaved_rope else "transformers and vLLM"
+    log.info("%s", f"The output will load in {servers}. {family.caveat}".strip())
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config), _parameter_count(config)
     width = source.dtype.itemsize
@@ -105,7 +106,10 @@ def convert(settings: ConvertSettings) -> Conversion:
         if earlier and earlier.stages[-1].command == "convert":
             origin = earlier.source
         manifest = Manifest(source=origin, stages=[*(earlier.stages if earlier else []), stage])
-        tensors = ((name, read()) for name, read in (source.tensors | replacements).items())
+        available = source.tensors | replacements | fused(replacements, family)
+        tensors = (
+            (name, available[name]()) for name in skeleton(parse_config(config)).state_dict() if name in available
+        )
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, location, manifest)
     perplexity = stage.results.get("held_out_perplexity")

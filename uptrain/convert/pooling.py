@@ -2,23 +2,27 @@
 
 import zlib
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.convert.heads import neighbours, regrouped_norms, unfused
 from uptrain.families import BLOCKS, Family
 from uptrain.families.host import LazyTensors
 from uptrain.settings import ConvertSettings
 
 
 def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings) -> LazyTensors:
-    """Replacements for the source's K and V weights and biases."""
+    """Replacements for the source's K and V weights and biases, and for their norms."""
     geometry = Geometry.of(source.config)
+    separate = unfused(source.tensors, family, geometry)
+    tensors = source.tensors | separate
 
     def pooled(name: str) -> Tensor:
-        heads = source.tensors[name]().unflatten(0, (settings.groups, -1, geometry.head_dim))
+        heads = tensors[name]().unflatten(0, (settings.groups, -1, geometry.head_dim))
         if settings.method == "first" or heads.shape[1] == 1:
             merged = heads[:, 0]
         elif settings.method == "mean":
@@ -36,4 +40,9 @@ def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings
         for projection in (family.key, family.value)
         for kind in ("weight", "bias")
     ]
-    return {name: partial(pooled, name) for name in names if name in source.tensors}
+    replacements = separate | {name: partial(pooled, name) for name in names if name in tensors}
+    merge = itemgetter(0) if settings.method == "first" else partial(torch.mean, dim=0)
+    for block in (f"{BLOCKS}.{layer}" for layer in range(geometry.layers)):
+        norms = regrouped_norms(tensors, block, family, geometry, neighbours(geometry.kv_heads, settings.groups), merge)
+        replacements |= {f"{block}.{name}": norm.clone for name, norm in norms.items()}
+    return replacements

@@ -4,6 +4,7 @@ import torch
 
 from uptrain.checkpoint.config import Geometry, parse_config, skeleton
 from uptrain.errors import UserError
+from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import RawConfig
 
 _WIDEST_FLASH_HEAD = 256
@@ -24,7 +25,23 @@ def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
             f"--widen {widen} gives heads of width {geometry.head_dim * widen}, and FlashAttention stops at "
             f"{_WIDEST_FLASH_HEAD}. Choose a smaller one."
         )
-    return target | {"head_dim": geometry.head_dim * widen} | _repeated_frequencies(source, widen)
+    model = skeleton(parse_config(source))
+    if family_of(source["model_type"]).normalises_keys(model.state_dict()) or source.get("clip_qkv"):
+        raise UserError("--widen mixes the rows of several heads, which this model's key norm or clip_qkv rules out.")
+    target |= {"head_dim": geometry.head_dim * widen} | _repeated_frequencies(source, widen)
+    if not _has_heads_of_width(target, geometry.head_dim * widen):
+        raise UserError(
+            f"--widen can't be stored as {source['model_type']}, which ties its heads' width to its hidden size."
+        )
+    return target
+
+
+def _has_heads_of_width(config: RawConfig, width: int) -> bool:
+    try:
+        block = skeleton(parse_config(config)).get_submodule(f"{BLOCKS}.0")
+    except UserError:  # Some configs check the RoPE factors against the hidden size.
+        return False
+    return block.get_submodule(family_of(config["model_type"]).attention).head_dim == width
 
 
 def _repeated_frequencies(source: RawConfig, widen: int) -> RawConfig:
@@ -52,6 +69,8 @@ def _repeated_frequencies(source: RawConfig, widen: int) -> RawConfig:
         "attention_factor": float(rotary.attention_scaling),
         "original_max_position_embeddings": switch_at,
     }
+    if rope["rope_type"] == "yarn":  # vLLM's own longrope ignores attention_factor, and reads these.
+        scaling |= dict.fromkeys(("short_mscale", "long_mscale"), scaling["attention_factor"])
     # transformers lets a top-level value of this key override the one above.
     changes = {key: switch_at for key in ["original_max_position_embeddings"] if key in source}
     spelling = "rope_parameters" if source.get("rope_parameters") else "rope_scaling"

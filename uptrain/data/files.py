@@ -1,5 +1,6 @@
 """Read documents from one local file."""
 
+import csv
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +11,16 @@ import fsspec
 import pyarrow.parquet
 from fsspec.utils import infer_compression
 
+from uptrain.data.records import CHAT, Document, document_of, field_among
 from uptrain.errors import UserError, one_line
 
-Chat = list[dict[str, Any]]
-Document = str | Chat
-
-TEXT_FIELD, CHAT_FIELD = "text", "messages"
 MAX_LINE_CHARACTERS = 100_000_000
 # Plain text has no document boundaries, so it is cut at the first line end after this many characters.
 _PLAIN_DOCUMENT_CHARACTERS = 32_000
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".raw"), "plain"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json lines"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
 }
 KNOWN_SUFFIXES = ", ".join(_FORMATS)
@@ -32,11 +31,11 @@ def format_of(file: Path) -> str | None:
     return _FORMATS.get(Path(Path(name).stem if infer_compression(name) else name).suffix)
 
 
-def read_documents(file: Path) -> Iterator[Document]:
+def read_documents(file: Path, field: str | None = None) -> Iterator[Document]:
     kind = format_of(file)
     if kind == "json lines":
-        return (document_of(record, where) for where, record in read_records(file))
-    return _parquet(file) if kind == "parquet" else _plain(file)
+        return (document_of(record, field, where) for where, record in read_records(file))
+    return _plain(file) if kind == "plain" else _parquet(file, field) if kind == "parquet" else _table(file, field)
 
 
 def read_lines(file: Path) -> Iterator[str]:
@@ -62,22 +61,6 @@ def read_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         if not isinstance(record, dict):
             raise UserError(f"{where}: not an object. {rule}")
         yield where, record
-
-
-def document_of(record: dict[str, Any], where: str) -> Document:
-    if TEXT_FIELD not in record and CHAT_FIELD not in record:
-        raise UserError(
-            f'{where}: each record needs a "{TEXT_FIELD}" or "{CHAT_FIELD}" field, '
-            f"but it has {', '.join(record) or 'none'}."
-        )
-    if chat := record.get(CHAT_FIELD):
-        if not isinstance(chat, list) or not all(isinstance(turn, dict) and "role" in turn for turn in chat):
-            raise UserError(f'{where}: "{CHAT_FIELD}" must be a list of objects, each with a "role" and "content".')
-        return chat
-    text = record.get(TEXT_FIELD)
-    if text is not None and not isinstance(text, str):
-        raise UserError(f'{where}: "{TEXT_FIELD}" must be a string, not {type(text).__name__}.')
-    return text or ""
 
 
 @contextmanager
@@ -107,9 +90,31 @@ def _plain(file: Path) -> Iterator[str]:
     yield "".join(lines).rstrip("\n")
 
 
-def _parquet(file: Path) -> Iterator[Document]:
+def _parquet(file: Path, field: str | None) -> Iterator[Document]:
     with _opened(file, "rb") as stream:
         table = pyarrow.parquet.ParquetFile(stream)
-        columns = [name for name in (TEXT_FIELD, CHAT_FIELD) if name in table.schema_arrow.names] or None
+        names = table.schema_arrow.names
+        columns = [name for name in names if name in (field_among(names, field, str(file)), CHAT)]
         for batch in table.iter_batches(batch_size=256, columns=columns):
-            yield from (document_of(record, str(file)) for record in batch.to_pylist())
+            yield from (document_of(record, field, str(file)) for record in batch.to_pylist())
+
+
+def _table(file: Path, field: str | None) -> Iterator[Document]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    header = next((line for line in read_lines(file) if line.strip()), "")
+    # Spreadsheets write semicolons wherever the comma is the decimal mark.
+    separator = "\t" if ".tsv" in file.name.lower() else max(",;\t", key=header.count)
+    reader = csv.reader(read_lines(file), delimiter=separator, strict=True)
+    rows = (cells for cells in reader if "".join(cells).strip())
+    try:
+        if not (names := [name.strip() for name in next(rows, [])]):
+            return
+        column = names.index(field_among(names, field, f"{file}, line {reader.line_num} (the header)"))
+        for cells in rows:
+            if len(cells) != len(names):
+                raise csv.Error(f"{len(cells)} cells, where the header has {len(names)}")
+            yield cells[column]
+    except csv.Error as error:
+        raise UserError(
+            f"{file}, line {reader.line_num}: {error}. A text with separators, quotes or line breaks must be quoted."
+        ) from None

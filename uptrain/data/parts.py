@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from uptrain.data.files import Document
+from uptrain.data.records import Document
 from uptrain.data.sources import documents
 from uptrain.data.store import Packed, TokenStore, write_store
 from uptrain.data.tokens import Tokens, take, tokenised, without

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from uptrain.data.files import KNOWN_SUFFIXES, Document, document_of, format_of, read_documents
+from uptrain.data.files import KNOWN_SUFFIXES, format_of, read_documents
+from uptrain.data.records import Document, document_of
 from uptrain.errors import UserError, one_line
 from uptrain.settings import SELF
 
@@ -20,8 +21,9 @@ _IDENTIFYING_BYTES = 2**30
 
 def documents(data: str) -> Iterator[Document]:
     """The documents of DATA, always in the same order. A source that is missing or empty fails at the call."""
-    files = local_files(data)
-    stream = _interleaved(files) if files else _without_empty(_from_hub(data))
+    place, field = _with_field(data)
+    files = local_files(place)
+    stream = _interleaved(files, field) if files else _without_empty(_from_hub(place, field))
     first = next(stream, None)
     if first is None:
         raise UserError(f"{data} is empty: it holds no text.")
@@ -30,8 +32,9 @@ def documents(data: str) -> Iterator[Document]:
 
 def data_identity(data: str) -> str:
     """Changes when local files do. A corpus can be terabytes, so a file too large to read counts by its date."""
-    files = [] if data == SELF else local_files(data)
-    digest = hashlib.sha256()
+    place, field = _with_field(data)
+    files = [] if data == SELF else local_files(place)
+    digest = hashlib.sha256((field or "").encode())
     for file in files:
         size = file.stat().st_size
         digest.update(f"{file.name} {size}".encode())
@@ -62,6 +65,12 @@ def local_files(data: str) -> list[Path]:
     return files
 
 
+def _with_field(data: str) -> tuple[str, str | None]:
+    """Split DATA#FIELD, unless the sign is part of a path."""
+    match = re.fullmatch(r"(.+)#([\w -]+)", data)
+    return (match[1], match[2]) if match and not Path(data).expanduser().exists() else (data, None)
+
+
 def _holds_data(file: Path) -> bool:
     describes_data = file.stem.lower() in ("readme", "license", "licence", "dataset_info", "dataset_infos")
     return format_of(file) is not None and not describes_data
@@ -71,9 +80,9 @@ def _without_empty(stream: Iterator[Document]) -> Iterator[Document]:
     return (document for document in stream if not isinstance(document, str) or document.strip())
 
 
-def _interleaved(files: list[Path]) -> Iterator[Document]:
+def _interleaved(files: list[Path], field: str | None) -> Iterator[Document]:
     """Take documents from the files in turn, so that a budget smaller than the corpus samples all of it."""
-    waiting = (_without_empty(read_documents(file)) for file in random.Random(0).sample(files, len(files)))
+    waiting = (_without_empty(read_documents(file, field)) for file in random.Random(0).sample(files, len(files)))
     reading = deque(islice(waiting, _OPEN_FILES))
     while reading:
         reader = reading.popleft()
@@ -84,7 +93,7 @@ def _interleaved(files: list[Path]) -> Iterator[Document]:
             yield text
 
 
-def _from_hub(data: str) -> Iterator[Document]:
+def _from_hub(data: str, field: str | None) -> Iterator[Document]:
     import datasets
 
     parts = _HUB_DATASET.fullmatch(data)
@@ -93,7 +102,7 @@ def _from_hub(data: str) -> Iterator[Document]:
         records = datasets.load_dataset(
             parts["path"], parts["name"] or None, split=parts["split"] or "train", streaming=True
         )
-        yield from (document_of(record, data) for record in records)
+        yield from (document_of(record, field, data) for record in records)
     except UserError:
         raise
     except Exception as error:  # Network, authentication and format errors share no base class.

@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from uptrain.data.files import Document
+from uptrain.data.records import Document
 from uptrain.errors import UserError, one_line
 
 Tokens = NDArray[np.int32]

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from uptrain.checkpoint.loading import load_model
-from uptrain.checkpoint.reader import read_tensor
+from uptrain.checkpoint.weight_files import read_tensor
 from uptrain.checkpoint.writer import save_tensors
 from uptrain.evaluation.answer_cache import key_of
 from uptrain.evaluation.subject import Subject

@@ -1,47 +1,41 @@
 """What uptrain knows about each model family, as data."""
 
-from dataclasses import dataclass
-
 from uptrain.errors import UserError
-from uptrain.families import gpt_neox
+from uptrain.families import gpt_neox, gptj
+from uptrain.families.family import BLOCKS, Family
 from uptrain.families.host import Host
 
-BLOCKS = "model.layers"
+__all__ = ["BLOCKS", "FAMILIES", "HOSTS", "Family", "family_of"]
 
-
-@dataclass(frozen=True)
-class Family:
-    """A stock architecture with grouped-query attention. Module names are relative to a block."""
-
-    attention: str = "self_attn"
-    query: str = "self_attn.q_proj"
-    key: str = "self_attn.k_proj"
-    value: str = "self_attn.v_proj"
-    output: str = "self_attn.o_proj"
-    mlp: str = "mlp"
-    interleaved_rope: bool = False
-    unsupported_options: tuple[str, ...] = ()
-    caveat: str = ""
-
-    @property
-    def projections(self) -> tuple[str, str, str, str]:
-        return self.query, self.key, self.value, self.output
-
+_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_LAYER_NORMS = ("self_attn.q_layernorm", "self_attn.k_layernorm")
 
 FAMILIES = {
-    "cohere": Family(interleaved_rope=True, unsupported_options=("use_qk_norm",)),
+    "cohere": Family(interleaved_rope=True, norms=_NORMS),
+    "gemma": Family(),
+    "granite": Family(),
     "llama": Family(),
     "mistral": Family(),
+    "olmo": Family(),
+    "olmo2": Family(norms=_NORMS, norm_after_attention=True),
+    "olmoe": Family(norms=_NORMS),
     "phi": Family(
         output="self_attn.dense",
-        unsupported_options=("qk_layernorm",),
-        caveat="it is a phi checkpoint, whose grouped heads transformers loads but vLLM and llama.cpp do not.",
+        norms=_LAYER_NORMS,
+        caveat="It is a phi checkpoint, whose grouped heads llama.cpp and older versions of vLLM don't load.",
     ),
+    "phi3": Family(fused="self_attn.qkv_proj"),
     "qwen2": Family(),
+    "qwen2_moe": Family(),
+    "qwen3": Family(norms=_NORMS),
+    "stablelm": Family(norms=_LAYER_NORMS),
 }
 
 # Families that ignore `num_key_value_heads`, each rewritten as an equivalent one that honours it.
-HOSTS = {"gpt_neox": Host(gpt_neox.as_phi_config, gpt_neox.as_phi_tensors)}
+HOSTS = {
+    "gpt_neox": Host(gpt_neox.as_phi_config, gpt_neox.as_phi_tensors),
+    "gptj": Host(gptj.as_phi_config, gptj.as_phi_tensors),
+}
 
 
 def family_of(model_type: object) -> Family:

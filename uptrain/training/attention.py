@@ -28,6 +28,11 @@ class _Documents:
 
     lengths: list[int]
 
+    @classmethod
+    def of(cls, positions: Tensor) -> "_Documents":
+        starts = (positions == 0).nonzero()[:, 0]
+        return cls(starts.diff(append=starts.new_tensor([len(positions)])).tolist())
+
 
 def best_attention(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
     """Its name for transformers."""
@@ -54,12 +59,10 @@ def kernel_name(device: torch.device, dtype: torch.dtype, geometry: Geometry) ->
 
 def boundary_arguments(positions: Tensor, attention: str) -> dict[str, Any]:
     """What the model must pass on to its attention, to keep the documents apart."""
-    starts = (positions == 0).nonzero()[:, 0]
-    boundaries = functional.pad(starts, (0, 1), value=len(positions)).int()
-    lengths = boundaries.diff().tolist()
+    documents = _Documents.of(positions)
     if attention == PACKED_ATTENTION:
-        return {"documents": _Documents(lengths)}
-    longest = max(lengths)
+        return {"documents": documents}
+    boundaries, longest = positions.new_tensor([0, *documents.lengths]).cumsum(0).int(), max(documents.lengths)
     return {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": longest, "max_length_k": longest}
 
 
@@ -71,11 +74,12 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    documents: _Documents,
+    documents: _Documents | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    documents = documents or _Documents.of(others["position_ids"][0])  # StableLM passes on nothing else.
     outputs = []
     # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
     pieces = (heads.to(value.dtype).split(documents.lengths, dim=2) for heads in (query, key, value))

@@ -56,7 +56,8 @@ class _Loader:
         self.model: PreTrainedModel = skeleton(self.checkpoint.config).requires_grad_(False)
         config = self.model.config
         config._attn_implementation = best_attention(self.launch.device, self.dtype, Geometry.of(config))
-        self.model.base_model.rotary_emb.to(self.launch.device)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.to(self.launch.device)
         self._tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
         for head, embedding in self._tied.items():
             self.model.get_submodule(head.removesuffix(".weight")).weight = self.model.get_parameter(embedding)

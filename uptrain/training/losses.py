@@ -32,7 +32,8 @@ class Predictions:
             output = model.base_model(
                 batch.token_ids[None], position_ids=batch.positions[None], use_cache=False, **boundaries
             )
-        head, scale = model.get_output_embeddings(), getattr(model.config, "logit_scale", None) or 1.0
+        head = model.get_output_embeddings()
+        scale = (getattr(model.config, "logit_scale", None) or 1.0) / getattr(model.config, "logits_scaling", 1.0)
         bias = None if head.bias is None else (head.bias * scale).to(dtype)
         return cls((output.last_hidden_state[0] * scale).to(dtype), head.weight.to(dtype), bias)
 

@@ -1,10 +1,10 @@
 """Trade time against memory in the blocks, and measure how much of the hardware a step uses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -33,9 +33,11 @@ def recompute_blocks(student: PreTrainedModel) -> None:
 def activations_fit(pair: Pair, tokens: int, launch: Launch) -> bool:
     """An estimate, on the generous side, for a micro-batch of this many tokens once the optimiser has its state."""
     blocks = pair.student.get_submodule(BLOCKS)
-    linears = [module for module in blocks.modules() if isinstance(module, nn.Linear)]
+    uses = {2: 1, 3: getattr(pair.student.config, "num_experts_per_tok", 1)}
     # Each product keeps its input, and what follows keeps its output. The norms keep float32 copies.
-    per_token = pair.dtype.itemsize * sum(linear.in_features + 2 * linear.out_features for linear in linears)
+    per_token = pair.dtype.itemsize * sum(
+        uses[w.dim()] * (w.shape[-1] + 2 * w.shape[-2]) for w in blocks.parameters() if w.dim() > 1
+    )
     per_token += 16 * len(blocks) * pair.student.config.hidden_size
     trained = sum(weight.numel() for weight in pair.parameters() if weight.requires_grad)
     gradients = 4 * trained // (launch.mesh.shape[-1] if launch.mesh else 1)
@@ -50,8 +52,8 @@ class Flops:
     def __init__(self, pair: Pair, device: torch.device) -> None:
         student, teachers = pair.student, [pair.teacher] if pair.teacher else []
         # Forward, and back to the inputs; then to the weights that train.
-        self._per_token = 4 * _size(_matrices(student)) + 2 * _size(w for w in _matrices(student) if w.requires_grad)
-        self._per_token += sum(2 * _size(_matrices(teacher)) for teacher in teachers)
+        self._per_token = sum((4 + 2 * trains) * size for size, trains in _products(student))
+        self._per_token += sum(2 * size for teacher in teachers for size, _ in _products(teacher))
         self._per_key = 3 * _attention_flops(student) + sum(map(_attention_flops, teachers))
         self.peak = peak_flops(device, pair.dtype)
 
@@ -60,12 +62,13 @@ class Flops:
         return self._per_token * len(positions) + self._per_key * (positions + 1).sum().item()
 
 
-def _matrices(model: PreTrainedModel) -> list[Tensor]:
-    return [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-
-
-def _size(matrices: Iterable[Tensor]) -> int:
-    return sum(matrix.numel() for matrix in matrices)
+def _products(model: PreTrainedModel) -> Iterator[tuple[int, bool]]:
+    """How many weights of each matrix a token is multiplied by, and whether they train."""
+    for weight in (*model.get_submodule(BLOCKS).parameters(), model.get_output_embeddings().weight):
+        if weight.dim() == 3:  # A stack of experts.
+            yield weight.numel() // len(weight) * model.config.num_experts_per_tok, weight.requires_grad
+        elif weight.dim() == 2:
+            yield weight.numel(), weight.requires_grad
 
 
 def _attention_flops(model: PreTrainedModel) -> int:

@@ -18,7 +18,7 @@ def trains_in_full(name: str, weights: Weights, family: Family) -> bool:
         "all": [""],
         "blocks": [f"{BLOCKS}."],
         "attention": [f".{family.attention}."],
-        "lora": [f".{family.key}.", f".{family.value}."],
+        "lora": [f".{module}." for module in family.kv_modules],
     }
     return any(part in name for part in parts[weights])
 
@@ -31,7 +31,7 @@ def add_adapters(block: nn.Module, family: Family, rank: int, seed: int) -> None
     """LoRA on each of the block's matrices but K and V, which have changed too much for a low rank."""
     from peft import LoraConfig, inject_adapter_in_model  # It takes seconds to import.
 
-    in_full = (family.key, family.value)
+    in_full = family.kv_modules
     targets = [name for name, module in block.named_modules() if isinstance(module, nn.Linear) and name not in in_full]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.blockwise import BlockwiseModel, StandIn
 from uptrain.checkpoint.config import Geometry, skeleton
 from uptrain.convert.fit.calibration import BatchLayout
+from uptrain.convert.heads import fused, qkv_rows
 from uptrain.families import BLOCKS, Family
+from uptrain.families.host import LazyTensors
 from uptrain.hardware import has_fast_bfloat16, inference_dtype
 
 
@@ -37,22 +39,37 @@ class Architecture:
         modules = skeleton(config)
         self.config, self.geometry = modules.config, Geometry.of(config)
         self.rotary = modules.base_model.rotary_emb.to(model.device)
+        self.score_scale: float = modules.get_submodule(f"{BLOCKS}.0.{family.attention}").scaling
+        # A norm in between hides how much of the hidden state an attention's output makes up.
+        self.residual_weight = 0 if family.norm_after_attention else 1 / getattr(config, "residual_multiplier", 1)
         stored = model.checkpoint.dtype
         self.attention_dtype = inference_dtype(stored, model.device)
         # The MLP is most of the work, and tolerates bfloat16 even in models whose attention scores do not.
         fast = stored.itemsize == 2 and has_fast_bfloat16(model.device)
         self.mlp_dtype = torch.bfloat16 if fast else torch.float32
 
-    def block(self, layer: int, replacements: dict[str, Tensor] | None = None) -> "Block":
+    def block(self, layer: int, replacements: LazyTensors | None = None) -> "Block":
         def dtype_of(name: str) -> torch.dtype:
             return self.mlp_dtype if name.startswith(f"{self.family.mlp}.") else torch.float32
 
-        module = self.model.block(layer, self.config, replacements, dtype_of)
+        stored = (replacements or {}) | fused(replacements or {}, self.family)
+        module = self.model.block(layer, self.config, {name: read().clone() for name, read in stored.items()}, dtype_of)
+        if self.family.fused:
+            self._unfuse(module, self.family.fused)
         if self.mlp_dtype != torch.float32:
             mlp = module.get_submodule(self.family.mlp)
             mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].to(self.mlp_dtype))
             mlp.register_forward_hook(lambda _, __, output: output.float())
         return Block(self, module)
+
+    def _unfuse(self, block: nn.Module, name: str) -> None:
+        linears = []
+        weights = block.get_parameter(f"{name}.weight").split(qkv_rows(self.geometry))
+        for projection, weight in zip(self.family.projections, weights, strict=False):
+            linears.append(nn.Linear(weight.shape[1], len(weight), bias=False, device="meta"))
+            linears[-1].weight = nn.Parameter(weight.clone(), requires_grad=False)
+            block.set_submodule(projection, linears[-1])
+        block.set_submodule(name, StandIn(lambda hidden: torch.cat([linear(hidden) for linear in linears], dim=-1)))
 
     def tensors_of(self, matrices: Iterable[Tensor], dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """Copies of the matrices under their names within the block, by default rounded as they will be stored."""
@@ -106,7 +123,8 @@ class Block:
             for rows in self._rows(hidden):
                 with suppress(_Attended):
                     self._run(rows)
-        return torch.cat(heads), hidden.to(self.architecture.model.device) + torch.cat(outputs)
+        residual = self.architecture.residual_weight * hidden.to(self.architecture.model.device)
+        return torch.cat(heads), residual + torch.cat(outputs)
 
     def _rows(self, hidden: Tensor) -> list[Tensor]:
         return self.architecture.layout.split(hidden.to(self.architecture.model.device))

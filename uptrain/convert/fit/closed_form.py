@@ -7,8 +7,8 @@ from torch import Tensor
 
 from uptrain.convert.fit.blocks import Projections
 from uptrain.convert.fit.curvature import Curvature
-from uptrain.convert.fit.grouping import Groups
-from uptrain.convert.fit.subspace import Subspace
+from uptrain.convert.fit.subspace import Subspace, Unmixable
+from uptrain.convert.heads import Groups
 
 # Inputs that calibration never showed still count a little, so that they survive where there is room.
 _UNSEEN_INPUTS = 1e-5
@@ -16,11 +16,13 @@ _UNSEEN_INPUTS = 1e-5
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """Which rows of a query or key head rotate, and how fast."""
+    """Which rows of a query or key head rotate, how fast, and whether rows may be mixed."""
 
     head_dim: int
     frequencies: Tensor
     interleaved: bool
+    mixable_keys: bool
+    mixable_values: bool
 
     def rows(self, widen: int = 1) -> tuple[slice, slice, slice]:
         """The real and imaginary rows of the rotating pairs, and the rows that don't rotate."""
@@ -61,13 +63,15 @@ class ClosedForm:
         rows = self._by_head(source.value)[None]
         # An output bias can carry the values' mean, which then needs no room in the cache.
         mean_weight = torch.tensor([0.0 if self.has_output_bias else 1.0])
-        self.values = Subspace(rows, _moment(rows, value, mean_weight), value.outputs.double()[None])
+        kind = Subspace if layout.mixable_values else Unmixable
+        self.values = kind(rows, _moment(rows, value, mean_weight), value.outputs.double()[None])
 
     @property
     def subspaces(self) -> list[Subspace]:
         return [*self.keys, self.values]
 
-    def share(self, groups: Groups, widen: int) -> Projections:
+    def share(self, groups: Groups, widen: int, query_scale: float) -> Projections:
+        """`query_scale` makes up for any change that a wider head makes to the scale of the scores."""
         per_kv_head = self.heads // self.kv_heads
         queries = self.source.query.unflatten(0, (self.kv_heads, per_kv_head, -1))
         outputs = self.source.output[:, : len(self.source.query)].unflatten(1, (self.kv_heads, per_kv_head, -1))
@@ -75,7 +79,7 @@ class ClosedForm:
         new_queries, new_keys, new_values, new_outputs = [], [], [], []
         for group in groups:
             shared_keys, key_readings = zip(*(keys.share(group, widen) for keys in self.keys), strict=True)
-            if self.has_key_bias and len(shared_keys) > 1:
+            if self.has_key_bias and self.layout.mixable_keys and len(shared_keys) > 1:
                 # The softmax ignores an offset in still rows, and without one they round less.
                 shared_keys[1][..., -1] -= shared_keys[1] @ self.key_mean
             new_keys.append(self.layout.join([shared[:, None] for shared in shared_keys], widen))
@@ -84,8 +88,7 @@ class ClosedForm:
                 readings.repeat_interleave(per_kv_head, dim=1).mH @ rows
                 for readings, rows in zip(key_readings, old_queries, strict=True)
             ]
-            # Scores are divided by the square root of the head's width, which has grown.
-            new_queries.append((self.layout.join(corrected, widen) * widen**0.5).float())
+            new_queries.append((self.layout.join(corrected, widen) * query_scale).float())
 
             (shared_values,), (value_readings,) = self.values.share(group, widen)
             new_values.append(shared_values)
@@ -108,10 +111,11 @@ class ClosedForm:
         by_row = importance.diagonal(dim1=1, dim2=2)
         by_pair = ((by_row[:, real] + by_row[:, imaginary]) / 2).T[..., None, None].to(rotating.dtype)
         mean_weight = _turning(self.layout.frequencies, context)
+        kind = Subspace if self.layout.mixable_keys else Unmixable
         return [
-            Subspace(rotating, _moment(rotating, curvature, mean_weight), by_pair),
+            kind(rotating, _moment(rotating, curvature, mean_weight), by_pair),
             *(
-                Subspace(rows, _moment(rows, curvature, torch.zeros(1)), importance[None, :, still_rows, still_rows])
+                kind(rows, _moment(rows, curvature, torch.zeros(1)), importance[None, :, still_rows, still_rows])
                 for rows in still
             ),
         ]

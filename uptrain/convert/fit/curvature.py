@@ -69,9 +69,10 @@ def watching(modules: Sequence[nn.Module]) -> Iterator[list[Call]]:
     """Record each call to the modules, so that gradients can be taken at their outputs."""
     calls: list[Call] = []
 
-    def record(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+    def record(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> Any:
         tensor = output[0] if isinstance(output, tuple) else output
         calls.append(Call(module, arguments, keywords, tensor.requires_grad_()))
+        return output if isinstance(output, tuple) else tensor.clone()  # OLMo clips it in place.
 
     with ExitStack() as hooks:
         for module in modules:

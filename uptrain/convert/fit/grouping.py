@@ -6,14 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uptrain.convert.fit.subspace import Subspace
-
-Groups = list[list[int]]
+from uptrain.convert.heads import Groups, neighbours
 
 _RESTARTS = 16
-
-
-def neighbours(heads: int, count: int) -> Groups:
-    return np.arange(heads).reshape(count, -1).tolist()
 
 
 def best_groups(subspaces: list[Subspace], count: int, widen: int, random: np.random.Generator) -> Groups:

@@ -20,12 +20,13 @@ from uptrain.convert.fit.blocks import Architecture, Block
 from uptrain.convert.fit.calibration import BatchLayout, calibration_batches
 from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
 from uptrain.convert.fit.effort import Plan, plan_for
-from uptrain.convert.fit.grouping import best_groups, neighbours
+from uptrain.convert.fit.grouping import best_groups
 from uptrain.convert.fit.model_pass import ModelPass
 from uptrain.convert.fit.objective import Objective
 from uptrain.convert.fit.predictions import mean_divergence, perplexity
 from uptrain.convert.fit.refit import refit_output
 from uptrain.convert.fit.workspace import Workspace
+from uptrain.convert.heads import neighbours, regrouped_norms
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS, Family
 from uptrain.families.host import LazyTensors, RawConfig
@@ -120,14 +121,17 @@ class _Fit:
         tensors = {
             f"{BLOCKS}.{layer}.{name}": read
             for layer in self._layers
-            for name, read in self.workspace.tensors(f"{kept}-{layer}").items()
+            for name, read in self._tensors(kept, layer).items()
         }
         return tensors, results
 
     def _solve_closed_forms(self) -> None:
         before, after = self.source.geometry, self.target.geometry
         widen = after.head_dim // before.head_dim
-        layout = HeadLayout(before.head_dim, self.source.rotary.inv_freq, self.source.family.interleaved_rope)
+        family, stored = self.source.family, self.source.model.checkpoint.tensors
+        clipped = bool(getattr(self.source.config, "clip_qkv", None))
+        mixable = not (clipped or family.normalises_keys(stored)), not clipped
+        layout = HeadLayout(before.head_dim, self.source.rotary.inv_freq, family.interleaved_rope, *mixable)
         sample = self.token_ids[self.plan.held_out :][: self.plan.analysis]
         hidden = self.workspace.scratch((before.layers + 1, *sample.shape, self.source.config.hidden_size))
         self.source.model.embed(sample, hidden[0])
@@ -138,7 +142,9 @@ class _Fit:
                 groups = neighbours(before.kv_heads, after.kv_heads)
                 if self.plan.regroup:
                     groups = best_groups(closed_form.subspaces, after.kv_heads, widen, np.random.default_rng(self.seed))
-                tensors = self.target.tensors_of(closed_form.share(groups, widen))
+                shared = closed_form.share(groups, widen, self.source.score_scale / self.target.score_scale)
+                norms = regrouped_norms(stored, f"{BLOCKS}.{found.layer}", family, before, groups)
+                tensors = self.target.tensors_of(shared) | norms
                 self.workspace.save(f"sensitivity-{found.layer}", {"matrix": found.sensitivity})
                 self.workspace.save(f"closed-form-{found.layer}", tensors, groups)
                 bar.update()
@@ -200,9 +206,12 @@ class _Fit:
     def _layers(self) -> range:
         return range(self.source.geometry.layers)
 
+    def _tensors(self, stage: str, layer: int) -> LazyTensors:
+        """Only the first stage changes the norms."""
+        return self.workspace.tensors(f"closed-form-{layer}") | self.workspace.tensors(f"{stage}-{layer}")
+
     def _saved(self, stage: str, layer: int) -> Block:
-        tensors = self.workspace.tensors(f"{stage}-{layer}")
-        return self.target.block(layer, {name: read().clone() for name, read in tensors.items()})
+        return self.target.block(layer, self._tensors(stage, layer))
 
     def _embedded(self, batches: int) -> Tensor:
         token_ids = self.token_ids[:batches]

@@ -48,3 +48,22 @@ class Subspace:
 
     def _gram_of(self, group: list[int]) -> Tensor:
         return self._gram[:, group][:, :, :, group].flatten(1, 2).flatten(2, 3)
+
+
+class Unmixable(Subspace):
+    """Rows that a norm or a clip acts on one by one. Nothing can undo a mixing of those, so heads share their mean."""
+
+    def __init__(self, rows: Tensor, moment: Tensor, importance: Tensor) -> None:
+        self.rows, self._importance = rows, importance
+        self.channels, self.heads, self.size, _ = rows.shape
+        self._moment = moment.reshape(self.channels, self.heads, self.size, self.heads, self.size)
+
+    def loss(self, group: list[int], widen: int) -> float:
+        moment = self._moment[:, group][:, :, :, group]
+        from_mean = torch.eye(len(group)).to(moment) - 1 / len(group)
+        errors = torch.einsum("ha,caibj,hb->chij", from_mean, moment, from_mean)
+        return torch.einsum("chij,chji->", self._importance[:, group], errors).real.item()
+
+    def share(self, group: list[int], widen: int) -> tuple[Tensor, Tensor]:
+        unchanged = torch.eye(self.size).to(self.rows).expand(self.channels, len(group), -1, -1)
+        return self.rows[:, group].mean(1), unchanged

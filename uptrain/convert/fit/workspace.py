@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from uptrain.checkpoint.reader import read_tensor
+from uptrain.checkpoint.weight_files import read_tensor
 from uptrain.checkpoint.writer import save_tensors
 from uptrain.families.host import LazyTensors
 from uptrain.folders import staged

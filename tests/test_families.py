@@ -1,0 +1,94 @@
+"""What every family has to do. A new one needs only an entry in tiny.VARIANTS to be held to it."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.training.runs import column, run
+from uptrain.convert import convert
+from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.errors import UserError
+from uptrain.evaluation.cache_size import kv_values_per_token
+from uptrain.families import FAMILIES, HOSTS
+from uptrain.settings import ConvertSettings
+
+VARIANTS = [*tiny.FAMILIES, *tiny.VARIANTS]
+CANNOT_WIDEN = {"olmo-clipped", "olmo2", "olmoe", "phi3", "qwen3", "stablelm"} | {v for v in VARIANTS if "-norms" in v}
+BRIEF = Plan(window=48, held_out=2, analysis=3, refit=6, curvature=1, block_steps=2, model_steps=2)
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request):
+    return request.param
+
+
+@pytest.fixture
+def source(variant, tmp_path, monkeypatch):
+    monkeypatch.setitem(PLANS, "default", BRIEF)
+    monkeypatch.setattr("uptrain.convert.job._track", lambda *_: None)  # W&B takes longer than these fits.
+    return tiny.save(tiny.model(variant), tmp_path / "source")
+
+
+def converted(source, groups, out, **options):
+    return convert(ConvertSettings(model=source, groups=groups, out=out, **options)).out
+
+
+def divergence(folder, source):
+    """On text like the corpus's, but not from it."""
+    ids = torch.tensor(tiny.tokenizer()(" ".join(tiny.sentences(20, seed=9))).input_ids[:192]).view(6, 32)
+    predicted, wanted = (tiny.load(model)(ids).logits.log_softmax(-1) for model in (folder, source))
+    return (wanted.exp() * (wanted - predicted)).sum(-1).mean().item()
+
+
+def test_every_family_is_here():
+    assert {variant.partition("-")[0] for variant in VARIANTS} == FAMILIES.keys() | HOSTS.keys()
+
+
+def test_as_many_groups_as_heads_changes_no_logit(variant, source, corpus):
+    outputs = [converted(source, tiny.HEADS, "pooled")]
+    if variant in CANNOT_WIDEN:
+        with pytest.raises(UserError, match=r"--widen .*(rules out|hidden size)"):
+            converted(source, tiny.HEADS, "wide", calibration=corpus, widen=2)
+    outputs.append(
+        converted(source, tiny.HEADS, "fitted", calibration=corpus, widen=1 if variant in CANNOT_WIDEN else 2)
+    )
+    for out in outputs:
+        torch.testing.assert_close(tiny.logits(out), tiny.logits(source), atol=2e-3, rtol=0)
+
+
+def test_half_the_groups_halve_the_cache_and_generate_as_without_one(variant, source, corpus):
+    pooled, fitted = converted(source, 2, "pooled"), converted(source, 2, "fitted", calibration=corpus)
+    assert divergence(fitted, source) < divergence(pooled, source)
+    model = tiny.load(fitted)
+    assert 2 * kv_values_per_token(model) == kv_values_per_token(tiny.load(source))
+    if variant not in HOSTS:
+        assert tiny.weights(fitted).keys() <= tiny.weights(source).keys()
+
+    ids = torch.randint(1, tiny.VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(9) >= torch.tensor([[0], [4]])).long()
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    padded = model.generate(ids * mask, attention_mask=mask, use_cache=True, **options)
+    for row, start in enumerate((0, 4)):
+        assert torch.equal(padded[row, start:], model.generate(ids[None, row, start:], use_cache=False, **options)[0])
+
+
+@pytest.mark.parametrize("variant", ["cohere-norms", "olmo2", "stablelm-norms", "qwen3", "olmo-clipped"])
+def test_equal_heads_are_found_and_merged_with_their_norms_without_loss(variant, source, corpus):
+    model = tiny.model(variant)
+    for block in model.model.layers:
+        named = dict(block.self_attn.named_parameters())
+        for name, weight in named.items():
+            if name.startswith("k_layernorm.norms."):
+                weight.data = named[f"k_layernorm.norms.{int(name.split('.')[2]) % 2}.weight"].data.clone()
+            elif name.startswith(("k_", "v_")) and weight.numel() > tiny.HEAD_DIM:
+                weight.data.view(2, -1)[1] = weight.data.view(2, -1)[0]
+    fitted = converted(tiny.save(model, source), 2, "fitted", calibration=corpus)
+    torch.testing.assert_close(tiny.logits(fitted), tiny.logits(model), atol=2e-3, rtol=0)
+
+
+def test_a_few_steps_of_training_lower_the_loss_as_transformers_measures_it(source, corpus):
+    pooled = converted(source, 2, "pooled")
+    trained = run(pooled, corpus, tokens=768)
+    before, after = column(trained, "held_out_kl")
+    assert after < before and divergence(trained, source) < divergence(pooled, source)
+    assert tiny.weights(trained).keys() == tiny.weights(pooled).keys()

@@ -1,0 +1,102 @@
+"""Find a checkpoint's weight files, and read tensors from them one at a time."""
+
+import pickle
+import zipfile
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from uptrain.errors import UserError, one_line
+from uptrain.folders import read_json_object
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    is_float: bool
+    """Of 16 bits or more."""
+    read: Callable[[], torch.Tensor]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in (WEIGHTS, PICKLED_WEIGHTS):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return _shards(index)
+    raise UserError(f"{folder} has no {WEIGHTS} or {PICKLED_WEIGHTS}, whole or in shards.")
+
+
+def stored_tensors(file: Path) -> dict[str, Stored]:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    try:
+        return _in_safetensors(file) if file.suffix == ".safetensors" else _in_pickle(file)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{file} is damaged or holds more than tensors, and uptrain never runs pickled code. "
+            "If you trust it, load it yourself and save it as safetensors."
+        ) from None
+    except Exception as error:  # Unpickling the wrong bytes can raise anything.
+        raise UserError(f"{file} is truncated or damaged ({one_line(error)}). Download or copy it again.") from None
+
+
+def read_tensor(file: Path, name: str) -> torch.Tensor:
+    """A view of the file's pages, which costs no memory of our own."""
+    with safe_open(file, framework="pt") as stored:
+        return stored.get_tensor(name)
+
+
+def _shards(index: Path) -> list[Path]:
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{index} has no weight_map.")
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise UserError(f"{index} points outside its folder, at {name}.")
+        if not (index.parent / name).is_file():
+            raise UserError(f"{index.parent / name} is missing, though the index lists it. Download or copy it again.")
+    return [index.parent / name for name in names]
+
+
+def _in_safetensors(file: Path) -> dict[str, Stored]:
+    with safe_open(file, framework="pt") as stored:
+        slices = {name: stored.get_slice(name) for name in stored.keys()}  # noqa: SIM118
+    return {
+        name: Stored(
+            tuple(part.get_shape()), part.get_dtype() in ("F16", "BF16", "F32", "F64"), partial(read_tensor, file, name)
+        )
+        for name, part in slices.items()
+    }
+
+
+def _in_pickle(file: Path) -> dict[str, Stored]:
+    version = file.stat().st_mtime_ns
+
+    def read(name: str) -> torch.Tensor:
+        # A copy, because tied weights share their memory in a pickle, and safetensors refuses that.
+        return _unpickled(file, version)[name].clone()
+
+    return {
+        name: Stored(tuple(tensor.shape), tensor.is_floating_point() and tensor.element_size() > 1, partial(read, name))
+        for name, tensor in _unpickled(file, version).items()
+    }
+
+
+@lru_cache(maxsize=2)
+def _unpickled(file: Path, version: int) -> dict[str, torch.Tensor]:
+    """Mapped, unless it is in the format from before PyTorch 1.6, which has to be read whole."""
+    content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
+        raise pickle.UnpicklingError
+    return content

@@ -1,0 +1,36 @@
+"""The description of one family."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+BLOCKS = "model.layers"
+
+
+@dataclass(frozen=True)
+class Family:
+    """A stock architecture with grouped-query attention. Module names are relative to a block."""
+
+    attention: str = "self_attn"
+    query: str = "self_attn.q_proj"
+    key: str = "self_attn.k_proj"
+    value: str = "self_attn.v_proj"
+    output: str = "self_attn.o_proj"
+    mlp: str = "mlp"
+    fused: str | None = None
+    """One projection with the rows of Q, then K, then V. Conversion takes it apart under the names above."""
+    norms: tuple[str, str] | None = None
+    """The norms of the queries and the keys, in those models of the family that have them."""
+    norm_after_attention: bool = False
+    interleaved_rope: bool = False
+    caveat: str = ""
+
+    @property
+    def projections(self) -> tuple[str, str, str, str]:
+        return self.query, self.key, self.value, self.output
+
+    @property
+    def kv_modules(self) -> tuple[str, ...]:
+        return (self.fused,) if self.fused else (self.key, self.value)
+
+    def normalises_keys(self, tensor_names: Iterable[str]) -> bool:
+        return self.norms is not None and any(f".{self.norms[1]}." in name for name in tensor_names)
