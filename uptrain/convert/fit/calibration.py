@@ -20,6 +20,7 @@ from uptrain.settings import SELF
 
 _OPENING_LENGTH = 3
 _WINDOW_TOKENS_PER_OPENING = 32
+_LONE_TOKENS_PER_OPENING = 3
 _WINDOW_TOKENS_PER_REPEATED_TOKEN = 10
 # Several times the text that is needed is read, so that the windows come from many documents.
 _TOKENS_READ_PER_TOKEN_USED = 8
@@ -27,7 +28,7 @@ _TOKENS_READ_PER_TOKEN_USED = 8
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """A batch is one flat row of tokens: a long window, then many very short openings.
+    """A batch is one flat row of tokens: a long window, then very short openings, then lone first tokens.
 
     A model parks spare attention on the first token, and later layers rely on the huge activation that it
     builds there. Any token can come first, and the openings show many more of them than the windows do.
@@ -35,18 +36,30 @@ class BatchLayout:
 
     window: int
     openings: int
+    lone: int
 
     @classmethod
     def of(cls, plan: Plan, model: BlockwiseModel) -> "BatchLayout":
         # Blocks run without a mask, which is exact only while a sliding window covers the whole sequence.
         reach = getattr(model.config, "sliding_window", None) or plan.window
         window = min(plan.window, model.config.max_position_embeddings, reach)
-        return cls(window, max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.protect_sink)
+        openings = max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.protect_sink
+        return cls(window, openings, openings * _LONE_TOKENS_PER_OPENING if plan.refit else 0)
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """[tokens, ...] as the window and the openings, each [rows, length, ...]."""
-        window = flat[None, : self.window]
-        return [window, flat[self.window :].unflatten(0, (self.openings, -1))] if self.openings else [window]
+        """[tokens, ...] as its parts, each [rows, length, ...]. The lone tokens may have been left off."""
+        openings = flat[self.window : self.length].unflatten(0, (self.openings, _OPENING_LENGTH))
+        return [part for part in (flat[None, : self.window], openings, flat[self.length :, None]) if len(part)]
+
+    @property
+    def length(self) -> int:
+        """Without the lone tokens. They are for the refit, and so many would swamp any measure of gradients."""
+        return self.window + self.openings * _OPENING_LENGTH
+
+    @property
+    def first_tokens(self) -> list[int]:
+        lone = range(self.length, self.length + self.lone)
+        return [0, *range(self.window, self.length, _OPENING_LENGTH), *lone] if self.openings else []
 
 
 def calibration_batches(
@@ -98,7 +111,11 @@ def _arranged(
     # Servers add a BOS token where the tokenizer has one, but raw completions often come without.
     for bos in opening_ids(tokenizer):
         windows[::2, 0] = openings[::4, 0] = bos
-    return torch.from_numpy(np.hstack([windows, openings.reshape(count, -1)])).long()
+    # Common words and punctuation each reach the sink in a way of their own, so none is left to chance.
+    ids, counts = np.unique(text, return_counts=True)
+    lone = random.spawn(1)[0].integers(len(tokenizer), size=(count, layout.lone))
+    lone[:, ::2] = np.resize(ids[np.argsort(-counts, kind="stable")], lone[:, ::2].shape)
+    return torch.from_numpy(np.hstack([windows, openings.reshape(count, -1), lone])).long()
 
 
 def _insert_repeat(window: Tokens, text: Tokens, vocabulary: int, random: np.random.Generator) -> None:

@@ -34,7 +34,7 @@ class Plan:
 
 
 PLANS: dict[Effort, Plan] = {
-    "quick": Plan(window=256, held_out=2, analysis=5, refit=8, curvature=2, block_steps=6, model_steps=0),
+    "quick": Plan(window=256, held_out=2, analysis=5, refit=0, curvature=2, block_steps=8, model_steps=0),
     "default": Plan(window=512, held_out=3, analysis=12, refit=24, curvature=4, block_steps=12, model_steps=96),
     "thorough": Plan(window=2048, held_out=2, analysis=16, refit=128, curvature=4, block_steps=128, model_steps=512),
 }

@@ -132,7 +132,7 @@ class _Fit:
         clipped = bool(getattr(self.source.config, "clip_qkv", None))
         mixable = not (clipped or family.normalises_keys(stored)), not clipped
         layout = HeadLayout(before.head_dim, self.source.rotary.inv_freq, family.interleaved_rope, *mixable)
-        sample = self.token_ids[self.plan.held_out :][: self.plan.analysis]
+        sample = self.token_ids[self.plan.held_out :][: self.plan.analysis, : self.source.layout.length]
         hidden = self.workspace.scratch((before.layers + 1, *sample.shape, self.source.config.hidden_size))
         self.source.model.embed(sample, hidden[0])
         with progress_bar("Sharing heads", before.layers, "layers") as bar:
@@ -166,7 +166,7 @@ class _Fit:
 
     def _refine_block(self, layer: int, inputs: Tensor, targets: Tensor) -> None:
         """`targets` arrive as the original block's inputs, and are advanced to its outputs."""
-        plan, held_out = self.plan, self.plan.held_out
+        plan, held_out, length = self.plan, self.plan.held_out, self.source.layout.length
         original, block = self.source.block(layer), self._saved("closed-form", layer)
         attended = self.workspace.scratch(targets[: max(1, plan.refit)].shape)[: plan.refit]
         for batch, stored in zip(targets[held_out:], attended, strict=False):
@@ -181,8 +181,10 @@ class _Fit:
         if plan.refit:
             best.consider("refitted", refit_output(block, inputs[: plan.refit], attended))
         if plan.block_steps:
-            generator = self._generator(1, layer)
-            best.consider("refined", refine_block(block, original, objective, inputs, targets, plan, generator))
+            batches = inputs[:, :length], targets[:, :length]
+            best.consider(
+                "refined", refine_block(block, original, objective, *batches, plan, self._generator(1, layer))
+            )
         groups = self.workspace.record(f"closed-form-{layer}")
         record = {"error": best.error, "kept": best.step, "errors": best.errors, "groups": groups}
         self.workspace.save(f"blocks-{layer}", best.tensors, record)
@@ -194,7 +196,9 @@ class _Fit:
         if not self.workspace.has(f"model-{self._layers[-1]}"):
             fresh = held_out + self.plan.block_batches  # Text that the blocks were fitted to has little left to teach.
             model_pass = ModelPass(self.target, partial(self._saved, "blocks"), self.workspace)
-            model_pass.refine(self.token_ids[fresh:], targets[fresh:], start_divergence, self.plan, self._generator(2))
+            length = self.source.layout.length
+            batches = self.token_ids[fresh:, :length], targets[fresh:, :length]
+            model_pass.refine(*batches, start_divergence, self.plan, self._generator(2))
             for layer in self._layers:
                 self.workspace.save(f"model-{layer}", self.target.tensors_of(model_pass.matrices(layer)))
         hidden = self._embedded(held_out)

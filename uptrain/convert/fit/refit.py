@@ -13,6 +13,8 @@ from uptrain.convert.fit.objective import token_sizes
 
 # The closed form's answer counts for as much as this many tokens for each of the projection's columns.
 _PRIOR_TOKENS_PER_COLUMN = 6
+# If a first token fails to become the attention sink, the whole text after it is lost.
+_FIRST_TOKEN_WEIGHT = 20
 
 
 @torch.no_grad()
@@ -21,15 +23,18 @@ def refit_output(block: Block, inputs: Tensor, targets: Tensor) -> Projections:
     matrices = block.matrices()
     columns = matrices.output.shape[1]
     moment, correlation = matrices.output.new_zeros(columns, columns), torch.zeros_like(matrices.output)
+    weights, usual = moment.new_ones(inputs.shape[1]), moment.new_zeros(columns)
+    weights[block.architecture.layout.first_tokens] = _FIRST_TOKEN_WEIGHT
     for batch, wanted in zip(inputs, targets, strict=True):
         heads, attended = block.attend(batch)
         wanted = wanted.to(attended.device)
         # Errors are relative, or the first token's huge activation would be all that is fitted.
         sizes = token_sizes(wanted)
         heads = functional.pad(heads, (0, columns - heads.shape[1]), value=1.0) / sizes
-        moment.addmm_(heads.T, heads)
-        correlation.addmm_(((wanted - attended) / sizes).T, heads)
-    ridge = moment.diagonal().median() * _PRIOR_TOKENS_PER_COLUMN * columns / inputs.shape[:2].numel()
+        moment.addmm_(heads.T * weights, heads)
+        correlation.addmm_(((wanted - attended) / sizes).T * weights, heads)
+        usual += heads.square().mean(0) / len(inputs)
+    ridge = usual.median() * _PRIOR_TOKENS_PER_COLUMN * columns
     moment.diagonal().add_(ridge.clamp(min=1e-30))
     correction = torch.linalg.solve_ex(moment, correlation, left=False).result
     return matrices._replace(output=matrices.output + correction)
