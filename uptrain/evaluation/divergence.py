@@ -1,5 +1,6 @@
 """The first model's predictions, for KL divergence, without keeping that model or its logits."""
 
+import secrets
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -30,8 +31,9 @@ class Reference:
         received: list[Tensor] = []
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: received.append(inputs[0])):
             logits = logits_of(model, ids)
-        # safetensors writes beside the file and renames, so a reader never sees half of one.
-        save_tensors({"hidden": received[0].cpu()}, file)
+        pending = file.with_suffix(f".{secrets.token_hex(4)}")  # Another run may be reading the same cache.
+        save_tensors({"hidden": received[0].cpu()}, pending)
+        pending.replace(file)
         return logits
 
     def logits(self, ids: list[int]) -> Tensor:

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 # Read when wandb is imported. Without it, even an offline run reports its errors to a third party.
@@ -13,6 +14,7 @@ import wandb
 
 from uptrain.errors import UserError, one_line
 from uptrain.folders import write_atomically
+from uptrain.progress import log
 from uptrain.settings import Tracked
 
 
@@ -48,5 +50,29 @@ def tracked_run(job: str, folder: Path, settings: Tracked, group: str | None) ->
         )
     except wandb.Error as error:
         raise UserError(f"W&B could not start a run: {one_line(error)}") from None
-    with run:
+    status = 1
+    try:
         yield run
+        status = 0
+    finally:
+        with _never_fatal():
+            run.finish(exit_code=status)
+
+
+def log_step(run: wandb.Run, metrics: dict[str, float]) -> None:
+    with _never_fatal():
+        run.log(metrics, step=int(metrics["step"]))
+
+
+@contextmanager
+def _never_fatal() -> Iterator[None]:
+    """W&B has a process of its own, which a job's SIGTERM also ends. Losing it must not cost the work."""
+    try:
+        yield
+    except Exception as error:
+        _warn_once(f"W&B has stopped logging, but the local files are complete: {type(error).__name__}.")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from uptrain.folders import differences, require_disk_space, require_free, stage
 from uptrain.launch import Launch, join_processes, leave_processes
 from uptrain.progress import log
 from uptrain.report.metrics import METRICS, read_metrics
-from uptrain.report.tracking import require_login, tracked_run
+from uptrain.report.tracking import log_step, require_login, tracked_run
 from uptrain.settings import SELF, TrainSettings
 from uptrain.training.attention import kernel_name
 from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
@@ -127,7 +128,7 @@ class _Job:
             self._require_room_to_save(trainer)
             tracking = tracked_run("train", self.work, self.settings, self.earlier.lineage if self.earlier else None)
             with trainer.corpus.streaming(self.tokenizer), tracking as run:
-                Loop(trainer, self.work, lambda metrics: run.log(metrics, step=int(metrics["step"]))).run()
+                Loop(trainer, self.work, partial(log_step, run)).run()
             return self._export(trainer)
 
     def _source(self) -> Checkpoint:

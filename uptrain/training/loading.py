@@ -21,26 +21,26 @@ def load_pair(
     student: Checkpoint, teacher: Checkpoint | None, settings: TrainSettings, dtype: torch.dtype, launch: Launch
 ) -> Pair:
     family = family_of(student.config.model_type)
-    pupil = _Loader(student, dtype, launch)
-    for name, weight in pupil.model.named_parameters():
+    learner = _Loader(student, dtype, launch)
+    for name, weight in learner.model.named_parameters():
         weight.requires_grad_(trains_in_full(name, settings.trained_weights, family))
-    master = teacher and _Loader(teacher, dtype, launch)
-    shared = _share_frozen_modules(pupil, master) if master else set()
+    source = teacher and _Loader(teacher, dtype, launch)
+    shared = _share_frozen_modules(learner, source) if source else set()
 
-    for layer, block in enumerate(pupil.model.get_submodule(BLOCKS)):
-        pupil.fill(block, f"{BLOCKS}.{layer}")
+    for layer, block in enumerate(learner.model.get_submodule(BLOCKS)):
+        learner.fill(block, f"{BLOCKS}.{layer}")
         if settings.trained_weights == "lora":
             add_adapters(block, family, settings.lora_rank, settings.seed + layer)
         # A weight can belong to one unit of sharding only, so those in both models are units of their own.
         for module in [*(module for module in block.modules() if module in shared), block]:
             _shard(module, dtype, launch)
-    pupil.fill(pupil.model)
-    if master:
-        for layer, block in enumerate(master.model.get_submodule(BLOCKS)):
-            master.fill(block, f"{BLOCKS}.{layer}")
+    learner.fill(learner.model)
+    if source:
+        for layer, block in enumerate(source.model.get_submodule(BLOCKS)):
+            source.fill(block, f"{BLOCKS}.{layer}")
             _shard(block, dtype, launch)
-        master.fill(master.model)
-    pair = Pair(pupil.model, master and master.model, dtype)
+        source.fill(source.model)
+    pair = Pair(learner.model, source and source.model, dtype)
     _shard(pair, torch.float32, launch, outermost=True)
     return pair
 

@@ -44,9 +44,9 @@ class Loop:
                 stopping = self.launch.anywhere(sigterm.is_set())
                 if stopping or (step % self.settings.save_every == 0 and not self.skipped):
                     self._save(step)
+                self.track(metrics)  # After the save, since the signal may have ended W&B's own process.
                 if stopping:
                     raise Terminated(f"Stopped by SIGTERM. Step {step} is saved, and the same command resumes from it.")
-                self.track(metrics)
         if self.settings.target_kl:
             log.warning("The budget ran out before the held-out KL fell to %g.", self.settings.target_kl)
 
