@@ -125,7 +125,7 @@ def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = Fal
     trainer = Trainer(pair, corpus, settings, launch)
     trainer.optimizer.peak_learning_rate.fill_(LEARNING_RATE)
     losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
-    flops = trainer.flops.of(corpus.batch(schedule.sequences(0)).positions)
+    flops = trainer.flops.of(corpus.batch(schedule.sequences(0)))
     return Run(
         losses[0], list(ends), kernel_name(DEVICE, DTYPE, Geometry.of(student.config)), flops / trainer.flops.peak
     )

@@ -3,18 +3,21 @@
 import pytest
 import torch
 
-from tests import tiny
+from tests import launches, tiny
 from tests.training.runs import column, run
 from uptrain.convert import convert
 from uptrain.convert.fit.effort import PLANS, Plan
 from uptrain.errors import UserError
 from uptrain.evaluation.cache_size import kv_values_per_token
 from uptrain.families import FAMILIES, HOSTS
+from uptrain.families.modelling import MODELLING_FILES
 from uptrain.settings import ConvertSettings
 
 VARIANTS = [*tiny.FAMILIES, *tiny.VARIANTS]
-CANNOT_WIDEN = {"olmo-clipped", "olmo2", "olmoe", "phi3", "qwen3", "stablelm"} | {v for v in VARIANTS if "-norms" in v}
-BRIEF = Plan(window=48, held_out=2, analysis=3, refit=6, curvature=1, block_steps=2, model_steps=2)
+CANNOT_WIDEN = {"olmo2", "olmoe", "phi3", "qwen3", "stablelm"} | {
+    v for v in VARIANTS if v.endswith(("-norms", "-clipped"))
+}
+BRIEF = Plan(window=64, held_out=2, analysis=3, refit=6, curvature=1, block_steps=2, model_steps=2)
 
 
 @pytest.fixture(params=VARIANTS)
@@ -41,7 +44,8 @@ def divergence(folder, source):
 
 
 def test_every_family_is_here():
-    assert {variant.partition("-")[0] for variant in VARIANTS} == FAMILIES.keys() | HOSTS.keys()
+    tested = {variant.partition("-")[0] for variant in VARIANTS} | {"t5"}  # That one is in test_t5.py.
+    assert tested == (FAMILIES | HOSTS).keys() - MODELLING_FILES.keys()
 
 
 def test_as_many_groups_as_heads_changes_no_logit(variant, source, corpus):
@@ -61,7 +65,7 @@ def test_half_the_groups_halve_the_cache_and_generate_as_without_one(variant, so
     assert divergence(fitted, source) < divergence(pooled, source)
     model = tiny.load(fitted)
     assert 2 * kv_values_per_token(model) == kv_values_per_token(tiny.load(source))
-    if variant not in HOSTS:
+    if variant.partition("-")[0] not in HOSTS:
         assert tiny.weights(fitted).keys() <= tiny.weights(source).keys()
 
     ids = torch.randint(1, tiny.VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -92,3 +96,45 @@ def test_a_few_steps_of_training_lower_the_loss_as_transformers_measures_it(sour
     before, after = column(trained, "held_out_kl")
     assert after < before and divergence(trained, source) < divergence(pooled, source)
     assert tiny.weights(trained).keys() == tiny.weights(pooled).keys()
+
+
+@pytest.mark.parametrize("variant", ["bloom", "mpt"])
+def test_alibi_is_exact_for_an_odd_number_of_heads_far_into_a_text(variant, tmp_path):
+    model = tiny.model(variant, num_attention_heads=6, hidden_size=48, max_seq_len=600)
+    pooled = converted(tiny.save(model, tmp_path / "source"), 6, "pooled")
+    torch.testing.assert_close(tiny.logits(pooled, 600), tiny.logits(model, 600), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("variant", ["bloom"])
+def test_slopes_follow_their_heads_into_new_groups(source, corpus):
+    model = tiny.model("bloom")
+    for block in model.transformer.h:
+        for fused in block.self_attention.query_key_value.parameters():
+            heads = fused.data.view(2, 2, 3, -1)
+            heads[1, :, 1:] = heads[0, :, 1:]
+    fitted = converted(tiny.save(model, source), 2, "fitted", calibration=corpus)
+    torch.testing.assert_close(tiny.logits(fitted), tiny.logits(model), atol=2e-3, rtol=0)
+
+
+WITHOUT_UPTRAIN = """
+import sys, torch, transformers
+sys.modules["uptrain"] = None
+for folder, auto in (("decoder", "AutoModelForCausalLM"), ("t5", "AutoModelForSeq2SeqLM")):
+    ids = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("a cat", return_tensors="pt")
+    model = getattr(transformers, auto).from_pretrained(folder, trust_remote_code=True)
+    torch.save(model.generate(**ids, max_new_tokens=8), f"{folder}.pt")
+"""
+
+
+def test_a_modelling_file_runs_without_uptrain_and_uptrain_never_runs_a_checkpoints_own(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    models = {"decoder": tiny.model("gpt2"), "t5": tiny.t5()}
+    outputs = [converted(tiny.save(model, tmp_path / f"{name}-source"), 2, name) for name, model in models.items()]
+    launches.finish(launches.start("-c", WITHOUT_UPTRAIN))
+    for out in outputs:
+        expected = tiny.load(out).generate(**tiny.tokenizer()("a cat", return_tensors="pt"), max_new_tokens=8)
+        assert torch.equal(torch.load(f"{out}.pt"), expected)
+        (file,) = out.glob("*.py")
+        code = file.read_text()
+        file.write_text("raise SystemExit")
+        assert (run(out, corpus, f"{out}-trained", tokens=128) / file.name).read_text() == code

@@ -64,7 +64,7 @@ def test_convert_takes_the_current_folder_if_it_is_a_checkpoint(source, monkeypa
     assert (source / "source-gqa1/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("command", ["plan", "convert", "train", "eval", "bench", "run"])
+@pytest.mark.parametrize("command", ["plan", "convert", "train", "eval", "bench", "export", "run"])
 def test_help_needs_no_torch(command):
     program = f"import sys; sys.modules['torch'] = None; from uptrain.cli import main; main([{command!r}, '--help'])"
     assert "--recipe" in subprocess.check_output([sys.executable, "-c", program], text=True)

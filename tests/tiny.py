@@ -10,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, T5Config, T5ForConditionalGeneration
 
+from uptrain.checkpoint.config import auto_class
 from uptrain.families import HOSTS
 
 ROOT = Path(__file__).parents[1]
@@ -28,8 +29,12 @@ FAMILIES = {
 _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
 # With FAMILIES, every family and each option that changes its attention. After a dash comes the variant's name.
 VARIANTS = {
+    "bloom": {},
     "cohere-norms": {"use_qk_norm": True},
     "gemma": {"head_dim": HEAD_DIM, "attention_bias": True},
+    "gpt2": {},
+    "gpt2-rescaled": {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True, "n_inner": 48},
+    "gpt_neox-sequential": {"use_parallel_residual": False, "rotary_pct": 0.5},
     "gptj": {"rotary_dim": 4, "n_inner": 48},
     "granite": {
         "attention_multiplier": 0.3,
@@ -37,10 +42,15 @@ VARIANTS = {
         "logits_scaling": 2.0,
         "embedding_multiplier": 3.0,
     },
+    "mpt": {},
+    "mpt-clipped": {"attn_config": {"clip_qkv": 1.0, "softmax_scale": 0.3}},
+    "nemotron": {},
     "olmo": {},
     "olmo-clipped": {"clip_qkv": 1.0},
     "olmo2": {"attention_bias": True},
     "olmoe": _EXPERTS,
+    "opt": {"ffn_dim": 48},
+    "opt-late_norm": {"ffn_dim": 48, "do_layer_norm_before": False, "word_embed_proj_dim": 16, "enable_bias": False},
     "phi-norms": {"qk_layernorm": True, "partial_rotary_factor": 0.5},
     "phi3": {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64},
     "qwen2_moe": _EXPERTS | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
@@ -93,9 +103,23 @@ def model(family="llama", seed=0, **options):
         "eos_token_id": 0,
         "pad_token_id": None,
     }
-    shape |= {} if family in HOSTS else {"num_key_value_heads": HEADS}
+    shape |= {} if family.partition("-")[0] in HOSTS else {"num_key_value_heads": HEADS}
     config = AutoConfig.for_model(family.partition("-")[0], **shape | (FAMILIES | VARIANTS)[family] | options)
-    built = AutoModelForCausalLM.from_config(config)
+    return _randomised(AutoModelForCausalLM.from_config(config), seed)
+
+
+def t5(untied=False):
+    """With fewer layers in the decoder than the encoder. Untied, it is laid out as version 1.1 and Flan are."""
+    shape = {"d_model": 24, "d_kv": HEAD_DIM, "d_ff": 48, "num_heads": HEADS, "num_layers": 3, "num_decoder_layers": 2}
+    later = {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"} if untied else {}
+    tokens = {"vocab_size": VOCABULARY, "n_positions": 64, "decoder_start_token_id": 0, "eos_token_id": 0}
+    built = T5ForConditionalGeneration(T5Config(**shape, **later, **tokens))
+    if untied:
+        built.lm_head.weight = torch.nn.Parameter(built.lm_head.weight.clone())
+    return _randomised(built, 0)
+
+
+def _randomised(built, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, weight in built.named_parameters():
         is_scale = (weight.dim() == 1 or "norm" in name) and name.endswith("weight")
@@ -109,8 +133,9 @@ def save(built, folder, bos=False, **options):
     return folder
 
 
-def load(folder):
-    loaded, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+def load(folder, **options):
+    auto = auto_class(AutoConfig.from_pretrained(folder))
+    loaded, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return loaded
 
@@ -118,7 +143,8 @@ def load(folder):
 @torch.no_grad()
 def logits(built, length=48):
     ids = torch.randint(VOCABULARY, (3, length), generator=torch.Generator().manual_seed(7))
-    return (load(built) if isinstance(built, Path) else built)(ids).logits
+    built = load(built) if isinstance(built, Path) else built
+    return built(ids, **{"decoder_input_ids": ids.flip(0)} if built.config.is_encoder_decoder else {}).logits
 
 
 def weights(folder):

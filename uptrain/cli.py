@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from uptrain.errors import Terminated, UserError, one_line
 from uptrain.recipe import COMMANDS, DEFAULT_RECIPE, STAGES, Recipe, load_recipe
-from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, PlanSettings, TrainSettings
+from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, ExportSettings, PlanSettings, TrainSettings
 
 _GATE_FAILED = 3
 _SUMMARIES = {
@@ -19,6 +19,7 @@ _SUMMARIES = {
     "train": "Uptrain a converted checkpoint.",
     "eval": "Compare models on benchmarks, perplexity and KV size.",
     "bench": "Measure prefill speed, decode speed and cache memory, side by side.",
+    "export": "Write a checkpoint as a GGUF file for llama.cpp.",
     "run": "Convert, uptrain and compare, as a recipe says. A rerun continues where it stopped.",
 }
 
@@ -60,6 +61,10 @@ def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
         from uptrain.serving.bench import bench
 
         return bench(settings)
+    if isinstance(settings, ExportSettings):
+        from uptrain.serving.export import export
+
+        return export(settings)
     if isinstance(settings, ConvertSettings):
         from uptrain.convert import convert
 

@@ -13,6 +13,7 @@ from uptrain.settings import (
     BenchSettings,
     ConvertSettings,
     EvalSettings,
+    ExportSettings,
     PlanSettings,
     Settings,
     TrainSettings,
@@ -22,7 +23,7 @@ from uptrain.yaml_files import find_yaml, read_yaml, shipped
 S = TypeVar("S", bound=Settings)
 
 STAGES: dict[str, type[Settings]] = {"convert": ConvertSettings, "train": TrainSettings, "eval": EvalSettings}
-COMMANDS: dict[str, type[Settings]] = {"plan": PlanSettings, **STAGES, "bench": BenchSettings}
+COMMANDS: dict[str, type[Settings]] = {"plan": PlanSettings, **STAGES, "bench": BenchSettings, "export": ExportSettings}
 DEFAULT_RECIPE = Path("uptrain.yaml")
 # The stages' folders under a recipe's `out`.
 OUTPUTS = {"convert": "converted", "train": "uptrained", "eval": "eval"}
@@ -82,6 +83,7 @@ class Recipe:
             "convert": {"model": source},
             "train": {"model": converted},
             "eval": {"models": [model for model in (source, converted, uptrained) if model]},
+            "export": {"model": uptrained},
             "bench": {"models": [model for model in (source, converted) if model]},
         }
         values = self.content | inputs[stage] | {"out": self.root / OUTPUTS.get(stage, "")}

@@ -223,6 +223,13 @@ class PlanSettings(Settings):
     """An uptraining budget to cost as well, such as 500M."""
 
 
+class ExportSettings(Settings):
+    model: Name
+    """Hub name or folder of the checkpoint."""
+    gguf: Folder
+    """The new file."""
+
+
 class BenchSettings(Settings):
     models: Annotated[list[Name], Field(min_length=1)]
     """Hub names or folders. Each is compared with the first."""

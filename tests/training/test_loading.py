@@ -89,4 +89,4 @@ def test_the_arithmetic_behind_mfu_agrees_with_a_count_of_the_real_products(sour
     counts = counter.get_flop_counts()["Global"]
     products = sum(count for operation, count in counts.items() if "attention" not in str(operation))
     # Each document here is one token long, so the attention itself adds next to nothing.
-    assert Flops(pair, CPU).of(torch.zeros(40)) == pytest.approx(products, rel=0.01)
+    assert Flops(pair, CPU).of(Packed(*torch.zeros(3, 40))) == pytest.approx(products, rel=0.01)

@@ -70,19 +70,19 @@ class BlockwiseModel:
         )
         return block.requires_grad_(False).eval()
 
-    def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
+    def embed(self, token_ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
         """What the first block receives for [batches, tokens], with any scaling that the family applies."""
         out = torch.empty(*token_ids.shape, self.config.hidden_size, device=self.device) if out is None else out
         for ids, batch in zip(token_ids, out, strict=True):
             with self._blocks([StandIn(partial(_copy_to, batch))]):
-                self._model.base_model(ids[None].to(self.device), use_cache=False)
+                self._model.base_model(ids[None].to(self.device), position_ids=positions[None], use_cache=False)
         return out
 
     def logits(self, hidden: Tensor) -> Tensor:
         """What the model makes of the last block's output, [tokens, hidden]."""
-        row = hidden[None].to(self.device)
+        row, any_token = hidden[None].to(self.device), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         with self._blocks([StandIn(lambda *_, **__: row)]):
-            return self._model(inputs_embeds=row, use_cache=False).logits[0]
+            return self._model(any_token, use_cache=False).logits[0]
 
     def fits(self, dtype: torch.dtype) -> bool:
         """Whether the whole model takes a small part of the device's memory."""

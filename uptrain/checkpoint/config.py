@@ -2,13 +2,16 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel
 
 from uptrain.errors import UserError, one_line
 from uptrain.families.host import RawConfig
+
+_USUAL_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Geometry:
     def of(cls, config: PreTrainedConfig) -> "Geometry":
         heads = config.num_attention_heads
         return cls(
-            layers=config.num_hidden_layers,
+            layers=getattr(config, "num_decoder_layers", None) or config.num_hidden_layers,
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
@@ -31,6 +34,16 @@ class Geometry:
     @property
     def kv_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+def context_of(config: PreTrainedConfig) -> int:
+    """ALiBi and relative positions set no limit, so some configs name none."""
+    named = (getattr(config, key, None) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    return next(filter(None, named), _USUAL_CONTEXT)
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
 def parse_config(raw: RawConfig) -> PreTrainedConfig:
@@ -51,8 +64,6 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The model's modules with shapes but no weights."""
     try:
         with init_empty_weights(include_buffers=False):
-            return AutoModelForCausalLM.from_config(
-                deepcopy(config), dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
-            ).eval()
+            return auto_class(config).from_config(deepcopy(config), dtype=torch.float32, trust_remote_code=False).eval()
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
-        raise UserError(f"config.json does not describe a causal language model: {one_line(error)}") from None
+        raise UserError(f"config.json does not describe a language model: {one_line(error)}") from None

@@ -3,8 +3,9 @@
 import inspect
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from uptrain.checkpoint.config import auto_class
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError, one_line
 
@@ -12,7 +13,7 @@ from uptrain.errors import UserError, one_line
 def load_model(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, config: PreTrainedConfig | None = None
 ) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_pretrained(
+    model = auto_class(checkpoint.config).from_pretrained(
         checkpoint.location.folder,
         dtype=dtype,
         config=config,

@@ -20,7 +20,10 @@ from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.folders import read_json_object
 
 # Older versions of transformers saved these; today's rebuild them from the config.
-_STALE_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|(attention|attn)\.(masked_)?bias|attn\.embed_positions)")
+_STALE_BUFFER = re.compile(
+    r".*\.(rotary_emb\.inv_freq|(attention|attn)\.(masked_)?bias|attn\.embed_positions"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
+)
 _OLD_NAMES = {"embed_out.weight": "lm_head.weight"}
 
 
@@ -39,6 +42,16 @@ class Checkpoint:
     def dtype(self) -> torch.dtype:
         """The dtype of the weight matrices. Norms and biases are sometimes stored wider."""
         return next(tensor for read in self.tensors.values() if (tensor := read()).dim() == 2).dtype
+
+    @cached_property
+    def tied(self) -> dict[str, str]:
+        """Each weight that is another's. As in transformers, one that is stored with other values is not."""
+        stored = self.tensors
+        return {
+            head: embedding
+            for head, embedding in skeleton(self.config).get_expanded_tied_weights_keys(all_submodels=True).items()
+            if head not in stored or torch.equal(stored[head](), stored[embedding]())
+        }
 
     @property
     def size(self) -> int:

@@ -20,9 +20,12 @@ _SPELLINGS = {
 _ESSENTIAL = ("layers", "hidden", "heads", "vocabulary")
 # fmt: off
 _UNGATED_MLP = {
-    "bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "nemotron_h", "opt", "phi", "starcoder2", "t5",
+    "bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "nemotron", "nemotron_h", "opt", "phi",
+    "starcoder2", "t5", "uptrain_decoder", "uptrain_t5",
 }
-_TIED_BY_DEFAULT = {"bloom", "cohere", "falcon", "gemma", "gpt2", "gpt_bigcode", "mpt", "opt", "starcoder2", "t5"}
+_TIED_BY_DEFAULT = {
+    "bloom", "cohere", "falcon", "gemma", "gpt2", "gpt_bigcode", "mpt", "opt", "starcoder2", "t5", "uptrain_t5",
+}
 # For these, config.json says it all. Other families keep layer patterns and defaults in their config class.
 _SELF_DESCRIBING = (_UNGATED_MLP | _TIED_BY_DEFAULT | {
     "deepseek_v2", "deepseek_v3", "granite", "llama", "mistral", "mixtral", "olmo", "olmo2", "olmoe", "phi3", "qwen2",

@@ -15,6 +15,7 @@ from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.manifest import MANIFEST, Manifest
 from uptrain.checkpoint.weight_files import WEIGHTS, WEIGHTS_INDEX
 from uptrain.families.host import RawConfig
+from uptrain.families.modelling import MODELLING_FILES
 
 # A shard's computed tensors are all in memory while it is written.
 SHARD_BYTES = 512 * 2**20
@@ -31,6 +32,8 @@ def write_checkpoint(
     for name in side_files_from.side_files():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(side_files_from.folder / name, folder / name)
+    if code := MODELLING_FILES.get(config["model_type"]):
+        shutil.copyfile(code, folder / code.name)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     write_card(folder, manifest, config)

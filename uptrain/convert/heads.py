@@ -1,4 +1,4 @@
-"""The parts of a family's attention that are laid out by head in their own way: fused projections, and norms."""
+"""The parts of a family's attention that have a layout of their own: fused projections, norms and slopes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -48,7 +48,7 @@ def fused(tensors: LazyTensors, family: Family) -> LazyTensors:
     }
 
 
-def regrouped_norms(
+def regrouped_by_head(
     tensors: LazyTensors,
     block: str,
     family: Family,
@@ -56,12 +56,14 @@ def regrouped_norms(
     groups: Groups,
     merge: Callable[[Tensor], Tensor] = lambda heads: heads.mean(0),
 ) -> dict[str, Tensor]:
-    """A block's per-head norms, named within it: the queries' follow their heads, and the keys' are merged."""
-    if not family.norms:
-        return {}
+    """A block's norms and slopes, named within it: the queries' follow their heads, and the keys' are merged."""
     per_kv_head = geometry.heads // geometry.kv_heads
     queries = [[head * per_kv_head + n] for group in groups for head in group for n in range(per_kv_head)]
     regrouped: dict[str, Tensor] = {}
+    if family.slopes and (slopes := tensors.get(f"{block}.{family.slopes}")):
+        regrouped[family.slopes] = slopes()[torch.tensor(queries)[:, 0]]
+    if not family.norms:
+        return regrouped
     for norm, heads, sets in zip(family.norms, (geometry.heads, geometry.kv_heads), (queries, groups), strict=True):
         one_each = [f"{norm}.norms.{head}.weight" for head in range(heads)]
         names = [name for name in (*one_each, f"{norm}.weight") if f"{block}.{name}" in tensors]

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from uptrain.cards import tensor_parallel_sizes
@@ -10,13 +11,16 @@ from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
 from uptrain.checkpoint.reader import hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.writer import write_checkpoint
+from uptrain.convert.fit.encoder_decoder import fit_encoder_decoder
 from uptrain.convert.fit.job import fit
 from uptrain.convert.heads import fused
 from uptrain.convert.pooling import pooled_tensors
 from uptrain.convert.target import target_config
+from uptrain.data.generated import require_writer
 from uptrain.data.sources import data_identity, documents
 from uptrain.families import family_of
 from uptrain.families.host import RawConfig
+from uptrain.families.servers import where_it_loads
 from uptrain.folders import require_disk_space, require_free, staged, working_on
 from uptrain.progress import log
 from uptrain.settings import SELF, ConvertSettings
@@ -31,6 +35,7 @@ class Conversion:
     """Before and after, in the dtype of the weights."""
     parameters: tuple[int, int]
     held_out_perplexity: tuple[float, float] | None = None
+    writes_text: bool = True
 
     def summary(self) -> str:
         kv_before, kv_after = self.kv_bytes_per_token
@@ -55,7 +60,8 @@ class Conversion:
         else:
             advice = f"{unusable}: the fit lost most of its quality."
         model, trained = shlex.quote(str(self.out)), shlex.quote(f"{self.out}-uptrained")
-        command = f"uptrain train --model {model} --data self --tokens 10M --out {trained}"
+        data = SELF if self.writes_text else "TEXT"
+        command = f"uptrain train --model {model} --data {data} --tokens 10M --out {trained}"
         return f"{self.summary()}\n{advice} Next:\n  {command}"
 
 
@@ -66,7 +72,9 @@ def check_inputs(settings: ConvertSettings, location: Location) -> RawConfig:
         from uptrain.report.tracking import require_login
 
         require_login(settings.wandb_project)
-    if settings.calibration and settings.calibration != SELF:
+    if settings.calibration == SELF:
+        require_writer(parse_config(source_config))
+    elif settings.calibration:
         documents(settings.calibration)
     return target_config(source_config, settings.groups, settings.widen)
 
@@ -83,8 +91,7 @@ def convert(settings: ConvertSettings) -> Conversion:
     suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
     if sizes := [size for size in suit_queries if size not in suit_both]:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
-    servers = "transformers alone" if settings.widen > 1 and family.interleaved_rope else "transformers and vLLM"
-    log.info("%s", f"The output will load in {servers}. {family.caveat}".strip())
+    log.info("%s", where_it_loads(config["model_type"], widened=settings.widen > 1))
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config), _parameter_count(config)
     width = source.dtype.itemsize
@@ -98,7 +105,8 @@ def convert(settings: ConvertSettings) -> Conversion:
     with working_on(out) as work:
         require_disk_space(work, parameters[1] * width)
         if settings.method == "fit":
-            replacements, stage.results, stage.data_fingerprint = fit(source, family, config, settings, work)
+            fitter = fit_encoder_decoder if family.cross_attention else partial(fit, work=work)
+            replacements, stage.results, stage.data_fingerprint = fitter(source, family, config, settings)
         else:
             replacements = pooled_tensors(source, family, settings)
         origin = Source(model=location.name, revision=location.revision)
@@ -113,7 +121,8 @@ def convert(settings: ConvertSettings) -> Conversion:
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, location, manifest)
     perplexity = stage.results.get("held_out_perplexity")
-    conversion = Conversion(out, kv_bytes, parameters, perplexity and (perplexity["before"], perplexity["after"]))
+    measured = perplexity and (perplexity["before"], perplexity["after"])
+    conversion = Conversion(out, kv_bytes, parameters, measured, writes_text=not family.cross_attention)
     # Pooling measures nothing, and W&B would take as long to start as pooling does to finish.
     if settings.method == "fit" or settings.wandb_project:
         _track(conversion, manifest, settings)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.convert.heads import neighbours, regrouped_norms, unfused
-from uptrain.families import BLOCKS, Family
+from uptrain.convert.heads import neighbours, regrouped_by_head, unfused
+from uptrain.families import Family
 from uptrain.families.host import LazyTensors
 from uptrain.settings import ConvertSettings
 
@@ -20,6 +20,7 @@ def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings
     geometry = Geometry.of(source.config)
     separate = unfused(source.tensors, family, geometry)
     tensors = source.tensors | separate
+    spread = getattr(source.config, "initializer_range", source.config.hidden_size**-0.5)
 
     def pooled(name: str) -> Tensor:
         heads = tensors[name]().unflatten(0, (settings.groups, -1, geometry.head_dim))
@@ -31,18 +32,21 @@ def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings
             merged = torch.zeros(heads[:, 0].shape)
         else:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), settings.seed))
-            merged = torch.randn(heads[:, 0].shape, generator=generator) * source.config.initializer_range
+            merged = torch.randn(heads[:, 0].shape, generator=generator) * spread
         return merged.flatten(0, 1).to(heads.dtype)
 
+    blocks = [f"{family.blocks}.{layer}" for layer in range(geometry.layers)]
     names = [
-        f"{BLOCKS}.{layer}.{projection}.{kind}"
-        for layer in range(geometry.layers)
-        for projection in (family.key, family.value)
+        f"{block}.{projection}.{kind}"
+        for block in blocks
+        for attention in family.attentions
+        for projection in (attention.key, attention.value)
         for kind in ("weight", "bias")
     ]
     replacements = separate | {name: partial(pooled, name) for name in names if name in tensors}
     merge = itemgetter(0) if settings.method == "first" else partial(torch.mean, dim=0)
-    for block in (f"{BLOCKS}.{layer}" for layer in range(geometry.layers)):
-        norms = regrouped_norms(tensors, block, family, geometry, neighbours(geometry.kv_heads, settings.groups), merge)
+    groups = neighbours(geometry.kv_heads, settings.groups)
+    for block in blocks:
+        norms = regrouped_by_head(tensors, block, family, geometry, groups, merge)
         replacements |= {f"{block}.{name}": norm.clone for name, norm in norms.items()}
     return replacements

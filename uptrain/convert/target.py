@@ -6,6 +6,7 @@ from uptrain.checkpoint.config import Geometry, parse_config, skeleton
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import RawConfig
+from uptrain.families.modelling.modeling_grouped_decoder import ALIBI_COLUMNS
 
 _WIDEST_FLASH_HEAD = 256
 
@@ -20,10 +21,12 @@ def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
     target = source | {"num_key_value_heads": groups // widen}
     if widen == 1:
         return target
-    if geometry.head_dim * widen > _WIDEST_FLASH_HEAD:
+    if family_of(source["model_type"]).cross_attention:
+        raise UserError("--widen is not for T5: one width serves its encoder and decoder, which rules out wider heads.")
+    if (width := geometry.head_dim * widen + ALIBI_COLUMNS * bool(source.get("alibi"))) > _WIDEST_FLASH_HEAD:
         raise UserError(
-            f"--widen {widen} gives heads of width {geometry.head_dim * widen}, and FlashAttention stops at "
-            f"{_WIDEST_FLASH_HEAD}. Choose a smaller one."
+            f"--widen {widen} needs attention of width {width}, and FlashAttention stops at {_WIDEST_FLASH_HEAD}. "
+            "Choose a smaller one."
         )
     model = skeleton(parse_config(source))
     if family_of(source["model_type"]).normalises_keys(model.state_dict()) or source.get("clip_qkv"):
@@ -54,7 +57,8 @@ def _repeated_frequencies(source: RawConfig, widen: int) -> RawConfig:
     if rope["rope_type"] == "dynamic":
         raise UserError("--widen can't express dynamic RoPE scaling, whose frequencies change with the length.")
     rotary = skeleton(config).base_model.rotary_emb
-    count = len(rotary.inv_freq)
+    if not (count := len(rotary.inv_freq)):
+        return {}
     stock = rope["rope_theta"] ** -(torch.arange(count * widen, dtype=torch.float64) / (count * widen))
     short = long = rotary.inv_freq.double()
     switch_at = config.max_position_embeddings

@@ -104,7 +104,7 @@ def _table(file: Path, field: str | None) -> Iterator[Document]:
     header = next((line for line in read_lines(file) if line.strip()), "")
     # Spreadsheets write semicolons wherever the comma is the decimal mark.
     separator = "\t" if ".tsv" in file.name.lower() else max(",;\t", key=header.count)
-    reader = csv.reader(read_lines(file), delimiter=separator, strict=True)
+    reader = csv.reader(read_lines(file), delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
     rows = (cells for cells in reader if "".join(cells).strip())
     try:
         if not (names := [name.strip() for name in next(rows, [])]):

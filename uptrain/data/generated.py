@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, StaticCache
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, StaticCache
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.loading import cache_argument
@@ -22,6 +22,11 @@ _MAX_ROWS = 256
 _MIN_ROWS = 24
 
 
+def require_writer(config: PreTrainedConfig) -> None:
+    if config.is_encoder_decoder:
+        raise UserError("An encoder-decoder writes no free text, so `self` can't be its data. Give it real text.")
+
+
 def generate_documents(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -31,6 +36,7 @@ def generate_documents(
     seed: int = 0,
 ) -> Iterator[Tokens]:
     """Sample at least `tokens` tokens from the model's own distribution, in texts of up to `length`."""
+    require_writer(model.config)
     start = next((i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None), None)
     if start is None:
         raise UserError("`self` needs a tokenizer with a BOS or EOS token to start from. Give real text instead.")

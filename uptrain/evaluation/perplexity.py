@@ -4,16 +4,16 @@ import math
 from functools import partial
 
 import numpy as np
-import torch
 from torch.nn import functional
 
 from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.data.generated import generate_documents
 from uptrain.data.sources import data_identity, documents
+from uptrain.data.spans import SpanCorruption
 from uptrain.data.tokens import hold_out, rendered, tokenised
 from uptrain.errors import UserError
-from uptrain.evaluation.divergence import Reference, logits_of
+from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.subject import Subject
 from uptrain.hardware import inference_dtype
@@ -33,10 +33,15 @@ class TextScorer:
         self.tasks, self.first = settings.tasks, subjects[0]
         if any(subject.tokenizer.get_vocab() != self.first.tokenizer.get_vocab() for subject in subjects):
             raise UserError("Models with different tokenizers can't be compared by perplexity or kl. Set --tasks.")
+        config = self.first.checkpoint.config
+        if any(subject.checkpoint.config.is_encoder_decoder != config.is_encoder_decoder for subject in subjects):
+            raise UserError("A decoder and an encoder-decoder can't be compared by perplexity or kl. Set --tasks.")
+        corruption = SpanCorruption(self.first.tokenizer, config) if config.is_encoder_decoder else None
         length = min(WINDOW, *(subject.max_length for subject in subjects))
         texts, self.text_name = _texts(settings, subjects, length)
-        self.windows: list[list[int]] = [
-            ids[start : start + length]
+        self.text_name += ", under span corruption" if corruption else ""
+        self.windows = [
+            Passage.of(ids[start : start + length], corruption)
             for ids in self.first.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
             for start in range(0, len(ids) - 1, length)
         ][: settings.windows if len(texts) == 1 else None]
@@ -49,12 +54,13 @@ class TextScorer:
         against = self.first.answers.folder.name if self.reference and subject is not self.first else None
         losses, divergences = [], []
         with progress_bar("Perplexity", len(self.windows), "windows") as bar:
-            for ids in self.windows:
-                loss, divergence = subject.remembered(partial(self._measure, subject, ids), "window", ids, against)
-                if self.reference and not self.reference.has(ids):  # An earlier run scored it without kl.
-                    self.reference.record(ids)
-                losses.append(Window(tokens=len(ids) - 1, mean=loss))
-                divergences.append(Window(tokens=len(ids) - 1, mean=divergence))
+            for passage in self.windows:
+                measure = partial(self._measure, subject, passage)
+                loss, divergence = subject.remembered(measure, "window", passage.ids, against)
+                if self.reference and not self.reference.has(passage):  # An earlier run scored it without kl.
+                    self.reference.record(passage)
+                losses.append(Window(tokens=len(passage.labels), mean=loss))
+                divergences.append(Window(tokens=len(passage.labels), mean=divergence))
                 bar.update()
         lower_is_better = partial(Score, count=sum(window.tokens for window in losses), higher_is_better=False)
         perplexity = math.exp(min(Window.average(losses), 700))
@@ -64,17 +70,18 @@ class TextScorer:
         }
         return {name: score for name, score in scores.items() if name in self.tasks}
 
-    def _measure(self, subject: Subject, ids: list[int]) -> tuple[float, float]:
+    def _measure(self, subject: Subject, passage: Passage) -> tuple[float, float]:
         reference, is_first = self.reference, subject is self.first
-        logits = (reference.record(ids) if reference and is_first else logits_of(subject.model, ids))[:-1]
-        loss = functional.cross_entropy(logits, torch.tensor(ids[1:], device=logits.device)).item()
+        logits = reference.record(passage) if reference and is_first else logits_of(subject.model, passage.inputs)
+        logits = logits[: len(passage.labels)]
+        loss = functional.cross_entropy(logits, passage.labels.to(logits.device)).item()
         if not math.isfinite(loss):
             raise UserError(
                 f"{subject.checkpoint.location.name} gives non-finite predictions. Its weights are damaged."
             )
         if is_first or not reference:
             return loss, 0.0
-        wanted = reference.logits(ids)[:-1]
+        wanted = reference.logits(passage)[: len(logits)]
         shared = min(logits.shape[-1], wanted.shape[-1])  # Models pad the same vocabulary to different sizes.
         predicted, wanted = (each[:, :shared].log_softmax(-1) for each in (logits, wanted))
         return loss, functional.kl_div(predicted, wanted, reduction="batchmean", log_target=True).item()

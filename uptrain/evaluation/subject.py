@@ -10,6 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from transformers import PreTrainedModel
 
+from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_model, load_tokenizer
 from uptrain.checkpoint.manifest import library_versions
 from uptrain.checkpoint.reader import Checkpoint
@@ -20,7 +21,6 @@ from uptrain.hardware import device_name, scoring_dtype
 from uptrain.launch import Launch
 from uptrain.settings import EvalSettings
 
-_USUAL_CONTEXT = 2048
 _USUAL_BATCH = 8
 
 Arguments = tuple[Any, ...]
@@ -36,7 +36,7 @@ class Subject(LM):
         if settings.chat_template and not self.tokenizer.chat_template:
             raise UserError(f"{checkpoint.location.name} has no chat template. Leave out --chat-template.")
         self.dtype = scoring_dtype(checkpoint.dtype, launch.device)
-        self.max_length: int = getattr(checkpoint.config, "max_position_embeddings", _USUAL_CONTEXT)
+        self.max_length = context_of(checkpoint.config)
 
     @cached_property
     def answers(self) -> AnswerCache:
@@ -119,7 +119,8 @@ class Subject(LM):
             self.unload()
             backend = vllm_backend(self.checkpoint, self.dtype, self.max_length)
         else:
-            backend = Harness(pretrained=self.model, tokenizer=self.tokenizer, max_length=self.max_length)
+            kind = "seq2seq" if self.checkpoint.config.is_encoder_decoder else "causal"
+            backend = Harness(pretrained=self.model, backend=kind, tokenizer=self.tokenizer, max_length=self.max_length)
         backend.set_cache_hook(self)
         return backend
 

@@ -1,7 +1,7 @@
-"""GPT-NeoX with a parallel residual, rewritten as phi.
+"""GPT-NeoX, rewritten as phi if its residual is parallel, and as nemotron if it is sequential.
 
-The two differ in that GPT-NeoX normalises a block's input twice, once for attention and once for the MLP.
-Folding each norm's scale and shift into the projections that read it leaves phi's single norm.
+With a parallel residual it normalises a block's input twice, once for attention and once for the MLP. Folding each
+norm's scale and shift into the projections that read it leaves phi's single norm. Nemotron stores scales less one.
 """
 
 from functools import partial
@@ -10,23 +10,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from uptrain.errors import UserError
-from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.families.host import Host, LazyTensors, RawConfig
 
 
-def as_phi_config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
-    if not config.use_parallel_residual:
-        raise UserError(
-            "This gpt_neox model has use_parallel_residual=false. No stock architecture with grouped-query "
-            "attention computes the same function, so it is not supported."
-        )
+def _config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
     dropped = {"rotary_pct", "rotary_emb_base", "use_parallel_residual", "hidden_dropout", "auto_map"}
     hosted = {key: value for key, value in raw.items() if key not in dropped}
-    hosted |= {"model_type": "phi", "architectures": ["PhiForCausalLM"]}
-    # Where the source relies on a default, phi's own may differ.
+    if config.use_parallel_residual:
+        hosted |= {"model_type": "phi", "architectures": ["PhiForCausalLM"]}
+    else:
+        hosted |= {"model_type": "nemotron", "architectures": ["NemotronForCausalLM"], "mlp_bias": True}
+        hosted |= {"attention_bias": True, "norm_eps": config.layer_norm_eps}
+        hosted["num_key_value_heads"] = config.num_attention_heads
+    # Where the source relies on a default, the host's own may differ.
     for key in ("hidden_act", "bos_token_id", "eos_token_id", "intermediate_size", "vocab_size"):
         hosted.setdefault(key, getattr(config, key))
-    if config.hidden_dropout:
+    if config.hidden_dropout and config.use_parallel_residual:
         hosted |= {"resid_pdrop": config.hidden_dropout, "embd_pdrop": config.hidden_dropout}
     rope = {key: config.rope_parameters[key] for key in ("rope_theta", "partial_rotary_factor")}
     if "rope_parameters" in raw:
@@ -34,8 +33,10 @@ def as_phi_config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
     return hosted | rope
 
 
-def as_phi_tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors:
-    dtype = source["gpt_neox.embed_in.weight"]().dtype
+def _tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors:
+    dtype, as_phi = source["gpt_neox.embed_in.weight"]().dtype, config.use_parallel_residual
+    output, up, down = ("dense", "fc1", "fc2") if as_phi else ("o_proj", "up_proj", "down_proj")
+    norms = ["input_layernorm"] if as_phi else ["input_layernorm", "post_attention_layernorm"]
 
     def constant(value: float, size: int) -> Tensor:
         return torch.full((size,), value, dtype=dtype)
@@ -55,23 +56,27 @@ def as_phi_tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors
     hosted: LazyTensors = {"model.embed_tokens.weight": source["gpt_neox.embed_in.weight"]}
     for layer in range(config.num_hidden_layers):
         old, new = f"gpt_neox.layers.{layer}", f"model.layers.{layer}"
-        for kind, identity in (("weight", 1.0), ("bias", 0.0)):
-            hosted[f"{new}.input_layernorm.{kind}"] = partial(constant, identity, config.hidden_size)
+        for kind, identity in (("weight", float(as_phi)), ("bias", 0.0)):
+            hosted |= {f"{new}.{norm}.{kind}": partial(constant, identity, config.hidden_size) for norm in norms}
             for part, name in enumerate(("q_proj", "k_proj", "v_proj")):
                 hosted[f"{new}.self_attn.{name}.{kind}"] = partial(
                     folded, f"{old}.input_layernorm", f"{old}.attention.query_key_value", part, kind
                 )
-            hosted[f"{new}.self_attn.dense.{kind}"] = source.get(
+            hosted[f"{new}.self_attn.{output}.{kind}"] = source.get(
                 f"{old}.attention.dense.{kind}", partial(constant, 0.0, config.hidden_size)
             )
-            hosted[f"{new}.mlp.fc1.{kind}"] = partial(
+            hosted[f"{new}.mlp.{up}.{kind}"] = partial(
                 folded, f"{old}.post_attention_layernorm", f"{old}.mlp.dense_h_to_4h", None, kind
             )
-            hosted[f"{new}.mlp.fc2.{kind}"] = source[f"{old}.mlp.dense_4h_to_h.{kind}"]
-    for kind in ("weight", "bias"):
-        hosted[f"model.final_layernorm.{kind}"] = source[f"gpt_neox.final_layer_norm.{kind}"]
+            hosted[f"{new}.mlp.{down}.{kind}"] = source[f"{old}.mlp.dense_4h_to_h.{kind}"]
     for head in ("embed_out.weight", "lm_head.weight"):
         if head in source:
             hosted["lm_head.weight"] = source[head]
-    hosted["lm_head.bias"] = partial(constant, 0.0, config.vocab_size)
-    return hosted
+    scale, shift = (source[f"gpt_neox.final_layer_norm.{kind}"] for kind in ("weight", "bias"))
+    if not as_phi:
+        return hosted | {"model.norm.weight": lambda: scale() - 1, "model.norm.bias": shift}
+    hosted |= {"model.final_layernorm.weight": scale, "model.final_layernorm.bias": shift}
+    return hosted | {"lm_head.bias": partial(constant, 0.0, config.vocab_size)}
+
+
+HOST = Host(_config, _tensors)

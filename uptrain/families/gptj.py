@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.families.host import Host, LazyTensors, RawConfig
 
 
-def as_phi_config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
+def _config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
     kept = ("dtype", "torch_dtype", "transformers_version", "pad_token_id", "use_cache")
     same = ("vocab_size", "bos_token_id", "eos_token_id", "tie_word_embeddings", "initializer_range", "resid_pdrop")
     return {
@@ -33,7 +33,7 @@ def as_phi_config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
     }
 
 
-def as_phi_tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors:
+def _tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors:
     zeros = partial(torch.zeros, config.n_embd, dtype=source["transformer.wte.weight"]().dtype)
     turning, head_dim = config.rotary_dim, config.n_embd // config.n_head
     order = [*range(0, turning, 2), *range(1, turning, 2), *range(turning, head_dim)]
@@ -56,3 +56,6 @@ def as_phi_tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors
         if module in renamed:
             hosted[f"{renamed[module]}.{kind}"] = read
     return hosted
+
+
+HOST = Host(_config, _tensors)

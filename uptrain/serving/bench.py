@@ -90,7 +90,7 @@ def bench(settings: BenchSettings) -> Bench:
     flops, bandwidth = peak_flops(device, dtype), peak_bandwidth(device)
     models = [load_model(checkpoint, dtype, device) for checkpoint in checkpoints]
     for name, model in zip(settings.models, models, strict=True):
-        if not model.is_backend_compatible():
+        if model.config.is_encoder_decoder or not model.is_backend_compatible():
             raise UserError(f"{name} has its own attention code in transformers, which bench can't time fairly.")
 
     def bound(model: PreTrainedModel, tokens: int, outputs: int, cache_bytes: int = 0) -> float:

@@ -14,6 +14,7 @@ from uptrain.data import parts
 from uptrain.data.generated import generate_documents
 from uptrain.data.mixture import Mixture
 from uptrain.data.parts import Cursor, Parts, write_part
+from uptrain.data.spans import Batch, SpanCorruption
 from uptrain.data.store import Packed, TokenStore, write_store
 from uptrain.data.tokens import HELD_OUT_TOKENS, Split, Tokens, hold_out, take, tokenised, without
 from uptrain.errors import UserError
@@ -30,12 +31,14 @@ _PARTS_ON_DISK = 4
 class Corpus:
     """Every batch is a pure function of the seed and the step."""
 
-    def __init__(self, folder: Path, mixture: Mixture, schedule: Schedule, seed: int) -> None:
-        self.mixture, self.schedule = mixture, schedule
+    def __init__(
+        self, folder: Path, mixture: Mixture, schedule: Schedule, seed: int, corruption: SpanCorruption | None = None
+    ) -> None:
+        self.mixture, self.schedule, self._corruption = mixture, schedule, corruption
         counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
         self._sources = [Parts(folder / f"source-{n}", count, schedule.seq_len, seed) for n, count in enumerate(counts)]
         self.held_out = [
-            batch
+            self._as_task(batch)
             for source, tokens in zip(self._sources, mixture.counts(HELD_OUT_TOKENS), strict=True)
             for batch in _sequences_of(TokenStore(source.folder / "held-out"), tokens, schedule.seq_len)
         ]
@@ -49,9 +52,9 @@ class Corpus:
         for source, start, stop in zip(self._sources, self._counts(step), self._counts(step + 1), strict=True):
             source.prepare(range(start, stop))
 
-    def batch(self, sequences: Iterable[int]) -> Packed:
+    def batch(self, sequences: Iterable[int]) -> Batch:
         places = map(self.mixture.place, sequences)
-        return Packed.joined([self._sources[source].sequence(number) for source, number in places])
+        return self._as_task(Packed.joined([self._sources[source].sequence(number) for source, number in places]))
 
     def discard_before(self, step: int) -> None:
         for source, count in zip(self._sources, self._counts(step), strict=True):
@@ -67,6 +70,9 @@ class Corpus:
                 log.info("%s is too large to store, so it is tokenised as training goes.", data)
                 stack.enter_context(source.writing(data, deepcopy(tokenizer), barred))
             yield
+
+    def _as_task(self, batch: Packed) -> Batch:
+        return self._corruption.of_packed(batch) if self._corruption else batch
 
     def _counts(self, step: int) -> list[int]:
         return self.mixture.counts(step * self.schedule.sequences_per_step)

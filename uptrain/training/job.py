@@ -13,14 +13,16 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import Geometry
+from uptrain.checkpoint.config import Geometry, context_of
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
+from uptrain.data.generated import require_writer
 from uptrain.data.mixture import Mixture
 from uptrain.data.sources import documents
+from uptrain.data.spans import SpanCorruption
 from uptrain.errors import UserError
 from uptrain.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.launch import Launch, join_processes, leave_processes
@@ -61,11 +63,13 @@ class Training:
 
 def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> Schedule:
     """Fail now for anything but the model that would fail later. Returns the schedule."""
-    schedule = Schedule.of(settings, config.max_position_embeddings)
+    schedule = Schedule.of(settings, context_of(config))
     if os.environ.get("RANK", "0") == "0":
         require_login(settings.wandb_project)
     for data in Mixture.of(settings.data).sources:
-        if data != SELF:
+        if data == SELF:
+            require_writer(config)
+        else:
             documents(data)
     return schedule
 
@@ -169,7 +173,9 @@ class _Job:
         # Writing `self` can take longer than the processes would wait at a barrier.
         while not folder.exists():
             time.sleep(0.2)
-        return Corpus(folder, self.mixture, self.schedule, seed)
+        config = self.student.config
+        corruption = SpanCorruption(self.tokenizer, config) if config.is_encoder_decoder else None
+        return Corpus(folder, self.mixture, self.schedule, seed, corruption)
 
     def _trainer(self, corpus: Corpus) -> Trainer:
         launch, schedule = self.launch, self.schedule
@@ -177,11 +183,14 @@ class _Job:
         dtype = compute_dtype([self.student, *filter(None, [teacher])], corpus.held_out[0].token_ids, launch)
         trainer = Trainer(load_pair(self.student, teacher, self.settings, dtype, launch), corpus, self.settings, launch)
         trained = sum(weight.numel() for weight in trainer.optimizer.weights.values())
+        kernel = kernel_name(launch.device, dtype, Geometry.of(self.student.config))
+        if self.student.config.is_encoder_decoder:
+            kernel = "PyTorch's sdpa with a mask, which the position bias needs"
         log.info(
             f"Training {trained:,} weights for {schedule.steps:,} steps of {schedule.batch_tokens:,} tokens, "
             f"on {launch}, in {str(dtype).removeprefix('torch.')}"
             f"{', with activation checkpointing' * trainer.recomputes}. "
-            f"Attention runs on {kernel_name(launch.device, dtype, Geometry.of(self.student.config))}."
+            f"Attention runs on {kernel}."
         )
         if (idle := launch.processes - schedule.sequences_per_step) > 0:
             log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)

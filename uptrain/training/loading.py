@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import Geometry, skeleton
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.families import BLOCKS, family_of
+from uptrain.families import blocks_of, family_of
 from uptrain.launch import Launch
 from uptrain.settings import TrainSettings
 from uptrain.training.attention import best_attention
@@ -27,8 +27,8 @@ def load_pair(
     source = teacher and _Loader(teacher, dtype, launch)
     shared = _share_frozen_modules(learner, source) if source else set()
 
-    for layer, block in enumerate(learner.model.get_submodule(BLOCKS)):
-        learner.fill(block, f"{BLOCKS}.{layer}")
+    for layer, block in enumerate(blocks_of(learner.model)):
+        learner.fill(block, f"{family.blocks}.{layer}")
         if settings.trained_weights == "lora":
             add_adapters(block, family, settings.lora_rank, settings.seed + layer)
         # A weight can belong to one unit of sharding only, so those in both models are units of their own.
@@ -36,8 +36,8 @@ def load_pair(
             _shard(module, dtype, launch)
     learner.fill(learner.model)
     if source:
-        for layer, block in enumerate(source.model.get_submodule(BLOCKS)):
-            source.fill(block, f"{BLOCKS}.{layer}")
+        for layer, block in enumerate(blocks_of(source.model)):
+            source.fill(block, f"{family.blocks}.{layer}")
             _shard(block, dtype, launch)
         source.fill(source.model)
     pair = Pair(learner.model, source and source.model, dtype)
@@ -55,10 +55,11 @@ class _Loader:
     def __post_init__(self) -> None:
         self.model: PreTrainedModel = skeleton(self.checkpoint.config).requires_grad_(False)
         config = self.model.config
-        config._attn_implementation = best_attention(self.launch.device, self.dtype, Geometry.of(config))
-        for buffer in self.model.buffers():
-            buffer.data = buffer.to(self.launch.device)
-        self._tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
+        if not config.is_encoder_decoder:
+            config._attn_implementation = best_attention(self.launch.device, self.dtype, Geometry.of(config))
+        for name, buffer in self.model.named_buffers():
+            buffer.data = self.checkpoint.tensors.get(name, buffer.clone)().to(self.launch.device, copy=True)
+        self._tied = self.checkpoint.tied
         for head, embedding in self._tied.items():
             self.model.get_submodule(head.removesuffix(".weight")).weight = self.model.get_parameter(embedding)
 
@@ -76,7 +77,7 @@ class _Loader:
             weight = self._tied_weights.get(stored_name)
             if weight is None:
                 # A frozen matrix in a block is only ever multiplied, so it needs no float32 master.
-                narrow = name.startswith(BLOCKS) and isinstance(owner, nn.Linear) and not empty.requires_grad
+                narrow = bool(prefix) and isinstance(owner, nn.Linear) and not empty.requires_grad
                 stored = self.checkpoint.tensors[stored_name]()
                 values = stored.to(self.launch.device, self.dtype if narrow else torch.float32, copy=True)
                 weight = nn.Parameter(values, empty.requires_grad)

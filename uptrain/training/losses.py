@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from uptrain.data.store import NO_LABEL, Packed
+from uptrain.data.spans import Batch, Corrupted
+from uptrain.data.store import NO_LABEL
 from uptrain.training.attention import boundary_arguments
 
 # Fewer would leave the matrix products waiting on memory.
@@ -25,17 +26,14 @@ class Predictions:
     bias: Tensor | None
 
     @classmethod
-    def of(cls, model: PreTrainedModel, batch: Packed, dtype: torch.dtype = torch.float32) -> "Predictions":
-        boundaries = boundary_arguments(batch.positions, model.config._attn_implementation)
+    def of(cls, model: PreTrainedModel, batch: Batch, dtype: torch.dtype = torch.float32) -> "Predictions":
         # Autocast's cache would hold a second copy of every weight, even of blocks that are to be recomputed.
         with torch.autocast(batch.labels.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            output = model.base_model(
-                batch.token_ids[None], position_ids=batch.positions[None], use_cache=False, **boundaries
-            )
+            hidden = _last_hidden_states(model, batch)
         head = model.get_output_embeddings()
         scale = (getattr(model.config, "logit_scale", None) or 1.0) / getattr(model.config, "logits_scaling", 1.0)
         bias = None if head.bias is None else (head.bias * scale).to(dtype)
-        return cls((output.last_hidden_state[0] * scale).to(dtype), head.weight.to(dtype), bias)
+        return cls((hidden * scale).to(dtype), head.weight.to(dtype), bias)
 
     def chunks(self) -> Iterator[slice]:
         size = _TOKENS_PER_CHUNK[self.hidden.device.type]
@@ -43,6 +41,17 @@ class Predictions:
 
     def log_probabilities(self, rows: slice) -> Tensor:
         return functional.linear(self.hidden[rows], self.weight, self.bias).log_softmax(-1, dtype=torch.float32)
+
+
+def _last_hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+    if isinstance(batch, Corrupted):
+        ids, mask, decoder_ids = batch.inputs.values()
+        encoded = {"encoder_hidden_states": model.encoder(ids, mask).last_hidden_state, "encoder_attention_mask": mask}
+        hidden = model.decoder(decoder_ids, **encoded, use_cache=False).last_hidden_state[batch.labelled]
+        return hidden * model.config.d_model**-0.5 if model.config.scale_decoder_outputs else hidden
+    boundaries = boundary_arguments(batch.positions, model.config._attn_implementation)
+    output = model.base_model(batch.token_ids[None], position_ids=batch.positions[None], use_cache=False, **boundaries)
+    return output.last_hidden_state[0]
 
 
 def cross_entropy(log_probabilities: Tensor, labels: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from uptrain.data.store import NO_LABEL, Packed
+from uptrain.data.spans import Batch
+from uptrain.data.store import NO_LABEL
 from uptrain.training.losses import Predictions, cross_entropy, divergence, summed_loss
 
 
@@ -15,7 +16,7 @@ class Pair(nn.Module):
         super().__init__()
         self.student, self.teacher, self.dtype = student, teacher, dtype
 
-    def forward(self, batch: Packed, validating: bool = False) -> Tensor:
+    def forward(self, batch: Batch, validating: bool = False) -> Tensor:
         """The summed loss. When validating: the summed cross-entropy, the number of labels and the summed KL.
 
         Sharded output heads are whole only during this call, so everything that needs logits happens inside it.

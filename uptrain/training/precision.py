@@ -18,6 +18,8 @@ def compute_dtype(checkpoints: list[Checkpoint], token_ids: Tensor, launch: Laun
     """bfloat16 if it is fast on every process, and leaves these models' predictions as they are."""
     if launch.anywhere(not has_fast_bfloat16(launch.device)):
         return torch.float32
+    if checkpoints[0].config.is_encoder_decoder:  # T5 was pre-trained in it.
+        return torch.bfloat16
     sample = token_ids[None, :_SAMPLE_TOKENS].to(launch.device)
     harmed = launch.is_main and not all(rounding_cost(each, sample) < _TOLERATED_DIVERGENCE for each in checkpoints)
     return torch.float32 if launch.anywhere(harmed) else torch.bfloat16

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import Geometry
-from uptrain.families import BLOCKS
+from uptrain.data.spans import Batch, Corrupted
+from uptrain.families import blocks_of
 from uptrain.hardware import free_memory, peak_flops
 from uptrain.launch import Launch
 from uptrain.training.pair import Pair
@@ -21,18 +21,18 @@ _SHARE_FOR_ACTIVATIONS = 0.6
 def compile_blocks(pair: Pair) -> None:
     """Only `forward` is wrapped, here and below, so that names stay as they are and FSDP's hooks stay outside."""
     for model in filter(None, (pair.student, pair.teacher)):
-        for block in model.get_submodule(BLOCKS):
+        for block in blocks_of(model):
             block.forward = torch.compile(block.forward)
 
 
 def recompute_blocks(student: PreTrainedModel) -> None:
-    for block in student.get_submodule(BLOCKS):
+    for block in blocks_of(student):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def activations_fit(pair: Pair, tokens: int, launch: Launch) -> bool:
     """An estimate, on the generous side, for a micro-batch of this many tokens once the optimiser has its state."""
-    blocks = pair.student.get_submodule(BLOCKS)
+    blocks = blocks_of(pair.student)
     uses = {2: 1, 3: getattr(pair.student.config, "num_experts_per_tok", 1)}
     # Each product keeps its input, and what follows keeps its output. The norms keep float32 copies.
     per_token = pair.dtype.itemsize * sum(
@@ -55,16 +55,20 @@ class Flops:
         self._per_token = sum((4 + 2 * trains) * size for size, trains in _products(student))
         self._per_token += sum(2 * size for teacher in teachers for size, _ in _products(teacher))
         self._per_key = 3 * _attention_flops(student) + sum(map(_attention_flops, teachers))
+        encoders = [model.encoder.block for model in (student, *teachers) if model.config.is_encoder_decoder]
+        self._per_input = sum((2 + 4 * w.requires_grad) * w.numel() for each in encoders for w in each.parameters())
         self.peak = peak_flops(device, pair.dtype)
 
-    def of(self, positions: Tensor) -> float:
-        """A token attends to those before it in its own document."""
-        return self._per_token * len(positions) + self._per_key * (positions + 1).sum().item()
+    def of(self, batch: Batch) -> float:
+        """A token attends to those before it in its own document. For an encoder-decoder, only the matrices count."""
+        if isinstance(batch, Corrupted):
+            return self._per_token * len(batch.labels) + self._per_input * batch.inputs["attention_mask"].sum().item()
+        return self._per_token * len(batch.labels) + self._per_key * (batch.positions + 1).sum().item()
 
 
 def _products(model: PreTrainedModel) -> Iterator[tuple[int, bool]]:
     """How many weights of each matrix a token is multiplied by, and whether they train."""
-    for weight in (*model.get_submodule(BLOCKS).parameters(), model.get_output_embeddings().weight):
+    for weight in (*blocks_of(model).parameters(), model.get_output_embeddings().weight):
         if weight.dim() == 3:  # A stack of experts.
             yield weight.numel() // len(weight) * model.config.num_experts_per_tok, weight.requires_grad
         elif weight.dim() == 2:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from uptrain.data.store import NO_LABEL, Packed
+from uptrain.data.spans import Batch
+from uptrain.data.store import NO_LABEL
 from uptrain.launch import Launch
 from uptrain.report.metrics import Metrics
 from uptrain.settings import TrainSettings
@@ -44,11 +45,12 @@ class Trainer:
         shares = self._shares(step)
         # A process with nothing to do still has to join in each exchange, so it runs a sequence that counts for 0.
         batches = [(self.corpus.batch(share or schedule.sequences(step)[:1]), bool(share)) for share in shares]
-        labelled, flops = launch.summed(
+        predicted, labelled, flops = launch.summed(
+            sum(len(batch.labels) for batch, counts in batches if counts),
             sum((batch.labels != NO_LABEL).sum() for batch, counts in batches if counts),
-            sum(self.flops.of(batch.positions) for batch, counts in batches if counts),
+            sum(self.flops.of(batch) for batch, counts in batches if counts),
         )
-        tokens = schedule.batch_tokens if self.pair.teacher else max(1.0, labelled)
+        tokens = predicted if self.pair.teacher else max(1.0, labelled)
         (loss,) = launch.summed(self._accumulate([(batch, counts / tokens) for batch, counts in batches]))
         norm = self.optimizer.clip()
         metrics: Metrics = {"skipped": 1}
@@ -82,7 +84,7 @@ class Trainer:
         launch = self.launch
         return self.schedule.micro_batches(step, launch.rank, launch.processes, self.settings.micro_batch_tokens)
 
-    def _accumulate(self, batches: list[tuple[Packed, float]]) -> torch.Tensor:
+    def _accumulate(self, batches: list[tuple[Batch, float]]) -> torch.Tensor:
         """Collect the gradient of the batches' weighted losses, and return their sum."""
         model, total = self._parallel, torch.zeros((), device=self.launch.device)
         for number, (batch, weight) in enumerate(batches, start=1):

@@ -8,19 +8,18 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
-from uptrain.families import BLOCKS, Family
+from uptrain.families import Family
 from uptrain.launch import gathered
 from uptrain.settings import Weights
 
 
 def trains_in_full(name: str, weights: Weights, family: Family) -> bool:
     parts = {
-        "all": [""],
-        "blocks": [f"{BLOCKS}."],
-        "attention": [f".{family.attention}."],
+        "blocks": [""],
+        "attention": [f".{each.attention}." for each in family.attentions],
         "lora": [f".{module}." for module in family.kv_modules],
     }
-    return any(part in name for part in parts[weights])
+    return weights == "all" or (name.startswith(f"{family.blocks}.") and any(part in name for part in parts[weights]))
 
 
 def is_adapter(name: str) -> bool:

@@ -42,11 +42,17 @@ class Architecture:
         self.score_scale: float = modules.get_submodule(f"{BLOCKS}.0.{family.attention}").scaling
         # A norm in between hides how much of the hidden state an attention's output makes up.
         self.residual_weight = 0 if family.norm_after_attention else 1 / getattr(config, "residual_multiplier", 1)
+        self.positions = layout.positions.to(model.device)
+        parts = (self.positions == 0).cumsum(0)
+        self.mask = (parts[:, None] == parts).tril()
         stored = model.checkpoint.dtype
         self.attention_dtype = inference_dtype(stored, model.device)
         # The MLP is most of the work, and tolerates bfloat16 even in models whose attention scores do not.
         fast = stored.itemsize == 2 and has_fast_bfloat16(model.device)
         self.mlp_dtype = torch.bfloat16 if fast else torch.float32
+
+    def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.model.embed(token_ids, self.positions[: token_ids.shape[1]], out)
 
     def block(self, layer: int, replacements: LazyTensors | None = None) -> "Block":
         def dtype_of(name: str) -> torch.dtype:
@@ -92,6 +98,11 @@ class Block:
         """In the order of `Projections`."""
         return [self.module.get_submodule(name) for name in self.architecture.family.projections]
 
+    @property
+    def mlp_linears(self) -> dict[str, Any]:
+        mlp = self.module.get_submodule(self.architecture.family.mlp)
+        return {name: module for name, module in mlp.named_modules() if isinstance(module, nn.Linear)}
+
     def matrices(self) -> Projections:
         return Projections(*(_with_bias_column(linear.weight, linear.bias).detach() for linear in self.linears))
 
@@ -106,33 +117,26 @@ class Block:
         return [_with_bias_column(linear.weight.grad, getattr(linear.bias, "grad", None)) for linear in self.linears]
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """One batch, [tokens, hidden]."""
-        return torch.cat([self._run(rows).flatten(0, 1) for rows in self._rows(hidden)])
+        """One batch, [tokens, hidden]. Its lone tokens may have been left off."""
+        architecture, tokens = self.architecture, len(hidden)
+        row, mask = hidden[None].to(architecture.model.device), architecture.mask[None, None, :tokens, :tokens]
+        with self.precision():
+            rotations = architecture.rotary(row, architecture.positions[None, :tokens])
+            return self.module(row, attention_mask=mask, position_embeddings=rotations)[0]
 
     @torch.no_grad()
     def attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The heads' outputs, and the hidden states with the attention's added. The costly MLP is not run."""
-        heads, outputs = [], []
+        found: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            heads.append(inputs[0].flatten(0, 1).float())
-            outputs.append(output.flatten(0, 1))
+            found.extend((inputs[0][0].float(), output[0]))
             raise _Attended
 
-        with self.linears[-1].register_forward_hook(stop):
-            for rows in self._rows(hidden):
-                with suppress(_Attended):
-                    self._run(rows)
-        residual = self.architecture.residual_weight * hidden.to(self.architecture.model.device)
-        return torch.cat(heads), residual + torch.cat(outputs)
-
-    def _rows(self, hidden: Tensor) -> list[Tensor]:
-        return self.architecture.layout.split(hidden.to(self.architecture.model.device))
-
-    def _run(self, rows: Tensor) -> Tensor:
-        with self.precision():
-            rotations = self.architecture.rotary(rows, torch.arange(rows.shape[1], device=rows.device)[None])
-            return self.module(rows, attention_mask=None, position_embeddings=rotations)
+        with self.linears[-1].register_forward_hook(stop), suppress(_Attended):
+            self(hidden)
+        heads, output = found
+        return heads, self.architecture.residual_weight * hidden.to(output.device) + output
 
     def precision(self) -> torch.autocast:
         enabled = self.architecture.attention_dtype == torch.bfloat16

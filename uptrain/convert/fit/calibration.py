@@ -40,16 +40,16 @@ class BatchLayout:
 
     @classmethod
     def of(cls, plan: Plan, model: BlockwiseModel) -> "BatchLayout":
-        # Blocks run without a mask, which is exact only while a sliding window covers the whole sequence.
+        # The blocks' mask has no sliding window, so it is exact only while that covers the whole sequence.
         reach = getattr(model.config, "sliding_window", None) or plan.window
         window = min(plan.window, model.config.max_position_embeddings, reach)
         openings = max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.protect_sink
         return cls(window, openings, openings * _LONE_TOKENS_PER_OPENING if plan.refit else 0)
 
-    def split(self, flat: Tensor) -> list[Tensor]:
-        """[tokens, ...] as its parts, each [rows, length, ...]. The lone tokens may have been left off."""
-        openings = flat[self.window : self.length].unflatten(0, (self.openings, _OPENING_LENGTH))
-        return [part for part in (flat[None, : self.window], openings, flat[self.length :, None]) if len(part)]
+    @property
+    def positions(self) -> Tensor:
+        openings = torch.arange(_OPENING_LENGTH).repeat(self.openings)
+        return torch.cat([torch.arange(self.window), openings, torch.zeros(self.lone, dtype=torch.long)])
 
     @property
     def length(self) -> int:
@@ -76,16 +76,27 @@ def calibration_batches(
             workspace.save("text", {"ids": torch.from_numpy(np.concatenate(written))})
         held_out, text = np.split(workspace.tensors("text")["ids"]().numpy(), [held_out_tokens])
     else:
-        split = hold_out(tokenised(documents(data), tokenizer), data)
-        held_out = np.concatenate(split.held_out)
-        text = np.concatenate(list(take(split.rest, _TOKENS_READ_PER_TOKEN_USED * tokens)))
+        held_out, text = calibration_text(data, tokenizer, tokens)
+    random = np.random.default_rng(seed)
+    held_out_batches = _arranged(held_out, plan.held_out, layout, tokenizer, random, repeats=False)
+    return torch.cat([held_out_batches, _arranged(text, plan.batches, layout, tokenizer, random, plan.protect_copying)])
+
+
+def calibration_text(data: str, tokenizer: PreTrainedTokenizerBase, tokens: int) -> tuple[Tokens, Tokens]:
+    """The held-out text, and the rest."""
+    split = hold_out(tokenised(documents(data), tokenizer), data)
+    text = np.concatenate(list(take(split.rest, _TOKENS_READ_PER_TOKEN_USED * tokens)))
     if len(text) < tokens:
         log.warning(
             "The calibration text has %d tokens, so it is repeated to fill %d. More is better.", len(text), tokens
         )
-    random = np.random.default_rng(seed)
-    held_out_batches = _arranged(held_out, plan.held_out, layout, tokenizer, random, repeats=False)
-    return torch.cat([held_out_batches, _arranged(text, plan.batches, layout, tokenizer, random, plan.protect_copying)])
+    return np.concatenate(split.held_out), text
+
+
+def windows_of(text: Tokens, count: int, window: int, random: np.random.Generator) -> Tokens:
+    """Text that is too short is used again from other starting points."""
+    starts = random.permutation(max(count, len(text) // window))[:count] * window
+    return text.take((starts + starts // len(text))[:, None] + np.arange(window), mode="wrap")
 
 
 def _arranged(
@@ -96,9 +107,7 @@ def _arranged(
     random: np.random.Generator,
     repeats: bool,
 ) -> Tensor:
-    """Text that is too short is used again from other starting points."""
-    starts = random.permutation(max(count, len(text) // layout.window))[:count] * layout.window
-    windows = text.take((starts + starts // len(text))[:, None] + np.arange(layout.window), mode="wrap")
+    windows = windows_of(text, count, layout.window, random)
     if repeats:
         for window in windows:
             _insert_repeat(window, text, len(tokenizer), random)

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from uptrain.convert.fit.blocks import Block
 
-_EMPHASIS_FOR_STEPS = 0.4
+EMPHASIS_FOR_STEPS = 0.4
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def projection_curvatures(
     """
     *by_head, output = block.linears
     sizes = dict.fromkeys(by_head, block.architecture.geometry.head_dim) | {output: output.out_features}
-    sums = {linear: CurvatureSum(linear, size, _EMPHASIS_FOR_STEPS) for linear, size in sizes.items()}
+    sums = {linear: CurvatureSum(linear, size, EMPHASIS_FOR_STEPS) for linear, size in sizes.items()}
     for batch, stored in enumerate(inputs):
         hidden = stored.detach().requires_grad_(downstream is not None)
         with watching(block.linears) as calls:

@@ -26,7 +26,7 @@ from uptrain.convert.fit.objective import Objective
 from uptrain.convert.fit.predictions import mean_divergence, perplexity
 from uptrain.convert.fit.refit import refit_output
 from uptrain.convert.fit.workspace import Workspace
-from uptrain.convert.heads import neighbours, regrouped_norms
+from uptrain.convert.heads import neighbours, regrouped_by_head
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS, Family
 from uptrain.families.host import LazyTensors, RawConfig
@@ -61,7 +61,10 @@ def _working_bytes(target: Architecture, plan: Plan) -> int:
     width, geometry = target.config.hidden_size, target.geometry
     states = 2 * target.layout.window * width * max(3 * plan.batches, geometry.layers * plan.analysis)
     attention = 2 * width * geometry.head_dim * (geometry.heads + geometry.kv_heads)
-    return 4 * (states + geometry.layers * (width**2 + attention * (5 if plan.model_steps else 2)))
+    products = target.layout.length * (2 * target.config.intermediate_size + width)
+    return 4 * (
+        states + geometry.layers * (width**2 + (5 * attention + products if plan.model_steps else 2 * attention))
+    )
 
 
 class _Best:
@@ -131,10 +134,12 @@ class _Fit:
         family, stored = self.source.family, self.source.model.checkpoint.tensors
         clipped = bool(getattr(self.source.config, "clip_qkv", None))
         mixable = not (clipped or family.normalises_keys(stored)), not clipped
-        layout = HeadLayout(before.head_dim, self.source.rotary.inv_freq, family.interleaved_rope, *mixable)
+        layout = HeadLayout(
+            before.head_dim, self.source.rotary.inv_freq.to(self.source.model.device), family.interleaved_rope, *mixable
+        )
         sample = self.token_ids[self.plan.held_out :][: self.plan.analysis, : self.source.layout.length]
         hidden = self.workspace.scratch((before.layers + 1, *sample.shape, self.source.config.hidden_size))
-        self.source.model.embed(sample, hidden[0])
+        self.source.embed(sample, hidden[0])
         with progress_bar("Sharing heads", before.layers, "layers") as bar:
             for found in analyse(self.source, hidden, self.plan.protect_copying, self._generator(0)):
                 context = self.source.config.max_position_embeddings
@@ -143,8 +148,8 @@ class _Fit:
                 if self.plan.regroup:
                     groups = best_groups(closed_form.subspaces, after.kv_heads, widen, np.random.default_rng(self.seed))
                 shared = closed_form.share(groups, widen, self.source.score_scale / self.target.score_scale)
-                norms = regrouped_norms(stored, f"{BLOCKS}.{found.layer}", family, before, groups)
-                tensors = self.target.tensors_of(shared) | norms
+                others = regrouped_by_head(stored, f"{BLOCKS}.{found.layer}", family, before, groups)
+                tensors = self.target.tensors_of(shared) | others
                 self.workspace.save(f"sensitivity-{found.layer}", {"matrix": found.sensitivity})
                 self.workspace.save(f"closed-form-{found.layer}", tensors, groups)
                 bar.update()
@@ -211,7 +216,7 @@ class _Fit:
         return range(self.source.geometry.layers)
 
     def _tensors(self, stage: str, layer: int) -> LazyTensors:
-        """Only the first stage changes the norms."""
+        """Only the first stage changes the norms and slopes."""
         return self.workspace.tensors(f"closed-form-{layer}") | self.workspace.tensors(f"{stage}-{layer}")
 
     def _saved(self, stage: str, layer: int) -> Block:
@@ -219,9 +224,7 @@ class _Fit:
 
     def _embedded(self, batches: int) -> Tensor:
         token_ids = self.token_ids[:batches]
-        return self.source.model.embed(
-            token_ids, self.workspace.scratch((*token_ids.shape, self.source.config.hidden_size))
-        )
+        return self.source.embed(token_ids, self.workspace.scratch((*token_ids.shape, self.source.config.hidden_size)))
 
     def _generator(self, *purpose: int) -> torch.Generator:
         """Each part has its own stream, so that a resumed run draws the same numbers."""

@@ -15,6 +15,7 @@ from uptrain.convert.fit.curvature import projection_curvatures
 from uptrain.convert.fit.descent import Descent, schedule
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.predictions import divergence_gradient, fisher_gradients
+from uptrain.convert.fit.replay import Replay
 from uptrain.convert.fit.workspace import Workspace
 from uptrain.progress import progress_bar
 
@@ -22,11 +23,16 @@ from uptrain.progress import progress_bar
 _STEP_SIZE = 0.035
 
 
+def step_size(divergence: float, matrices: int) -> float:
+    return _STEP_SIZE * (min(1.0, max(0.0, divergence)) / matrices) ** 0.5
+
+
 class ModelPass:
     """A model that fits easily in memory stays there. Any other is read block by block, with its state on disk."""
 
     def __init__(self, target: Architecture, block_of: Callable[[int], Block], workspace: Workspace) -> None:
         self.model, self.layers, self.workspace = target.model, range(target.geometry.layers), workspace
+        self.target, self.replay = target, Replay(workspace)
         self.resident = self.model.fits(torch.float32)
         self.block_of = cache(block_of) if self.resident else block_of
         self.descents: dict[int, list[Descent]] = {}
@@ -35,7 +41,7 @@ class ModelPass:
         self, token_ids: Tensor, targets: Tensor, start_divergence: float, plan: Plan, generator: torch.Generator
     ) -> None:
         """`targets` are the original model's last hidden states."""
-        size = _STEP_SIZE * (min(1.0, max(0.0, start_divergence)) / (4 * len(self.layers))) ** 0.5
+        size = step_size(start_divergence, 4 * len(self.layers))
         with progress_bar("Refining the whole model", plan.model_steps, "steps") as bar:
             self._measure(token_ids[: plan.curvature], generator)
             for batch, share in enumerate(schedule(plan.model_steps)):
@@ -47,7 +53,7 @@ class ModelPass:
 
     def _measure(self, token_ids: Tensor, generator: torch.Generator) -> None:
         hidden = self.workspace.scratch((len(self.layers) + 1, *token_ids.shape, self.model.config.hidden_size))
-        self.model.embed(token_ids, hidden[0])
+        self.target.embed(token_ids, hidden[0])
         gradients = fisher_gradients(self.model, self.block_of, hidden, generator)
         for layer in reversed(self.layers):
             block = self.block_of(layer)
@@ -61,21 +67,23 @@ class ModelPass:
         return tensor if self.resident else self.workspace.scratch(tensor.shape).copy_(tensor)
 
     def _step(self, token_ids: Tensor, targets: Tensor, size: float) -> None:
-        def run(layer: int) -> tuple[Block, Tensor]:
-            block = self.block_of(layer).trainable(self.matrices(layer))
-            return block, block(inputs[layer])
+        def current(layer: int) -> Block:
+            return self.block_of(layer).trainable(self.matrices(layer))
 
-        inputs = [self.model.embed(token_ids[None])[0]]
+        inputs = [self.target.embed(token_ids[None])[0]]
         traces = {}
         for layer in self.layers:
-            with torch.set_grad_enabled(self.resident):
-                trace = run(layer)
-            inputs.append(trace[1].detach().requires_grad_())
+            block = current(layer)
             if self.resident:
-                traces[layer] = trace
+                outputs = traces[layer] = block(inputs[layer])
+            else:
+                with torch.no_grad(), self.replay.recording(layer, block):
+                    outputs = block(inputs[layer])
+            inputs.append(outputs.detach().requires_grad_())
         inputs[-1].grad = divergence_gradient(self.model, inputs[-1], targets)
         for layer in reversed(self.layers):
-            block, outputs = traces.pop(layer) if self.resident else run(layer)
+            block = self.block_of(layer) if self.resident else self.replay.replaying(layer, current(layer))
+            outputs = traces.pop(layer) if self.resident else block(inputs[layer])
             outputs.backward(inputs.pop().grad)
             for descent, gradient in zip(self.descents[layer], block.gradients(), strict=True):
                 descent.step(gradient, size)

@@ -1,0 +1,122 @@
+"""The tests that run llama.cpp need its programs on the PATH."""
+
+import io
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+import torch
+from transformers import AutoTokenizer
+
+from tests import tiny
+from uptrain.cli import main
+from uptrain.convert import convert
+from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.settings import ConvertSettings
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not installed")
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+CONTEXT = 64
+
+
+def exported(folder):
+    assert main(["export", str(folder), "--gguf", "model.gguf"]) == 0
+    return gguf.GGUFReader("model.gguf")
+
+
+def llama_cpp(program, *arguments):
+    done = subprocess.run([program, "-m", "model.gguf", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def widened(corpus, monkeypatch):
+    monkeypatch.setitem(PLANS, "default", Plan(48, 1, 2, 0, 1, 0, 0))
+    monkeypatch.setattr("uptrain.convert.job._track", lambda *_: None)
+    return lambda model: convert(ConvertSettings(model=model, groups=2, widen=2, calibration=corpus, out="wide")).out
+
+
+@pytest.fixture
+def with_sentencepiece(source):
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+    trained = io.BytesIO()
+    options = {"model_type": "bpe", "vocab_size": 310, "byte_fallback": True, "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny.sentences(200)), model_writer=trained, minloglevel=2, **options
+    )
+    (source / "tokenizer.model").write_bytes(trained.getvalue())
+    (source / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
+    )
+    return source
+
+
+def test_a_widened_model_keeps_its_dtype_ties_and_frequencies(tmp_path, widened):
+    source = tiny.save(tiny.model(tie_word_embeddings=True).bfloat16(), tmp_path / "source")
+    file = exported(widened(source))
+    tensors = {tensor.name: tensor for tensor in file.tensors}
+    assert file.fields["llama.attention.head_count_kv"].contents() == 1 and "output.weight" not in tensors
+    assert [tensors[f"blk.1.attn_k.{kind}"].tensor_type.name for kind in ("weight", "bias")] == ["BF16", "F32"]
+    stored = torch.tensor(tensors["token_embd.weight"].data).view(torch.bfloat16)
+    assert torch.equal(stored, tiny.weights(source)["model.embed_tokens.weight"])
+    frequencies = 10_000 ** -(torch.arange(8) / 8) / torch.tensor(tensors["rope_freqs.weight"].data)
+    torch.testing.assert_close(frequencies, tiny.load(source).model.rotary_emb.inv_freq.repeat_interleave(2))
+
+
+def test_sentencepiece_gets_scores_and_byte_tokens(with_sentencepiece):
+    fields = {name: field.contents() for name, field in exported(with_sentencepiece).fields.items()}
+    kinds = fields["tokenizer.ggml.token_type"]
+    assert fields["tokenizer.ggml.model"] == "llama" and len(fields["tokenizer.ggml.scores"]) == tiny.VOCABULARY
+    assert (kinds.count(gguf.TokenType.BYTE), kinds.count(gguf.TokenType.UNUSED)) == (256, 10)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("phi", {}, "not phi"),
+        ("llama", {"hidden_act": "gelu"}, "gelu activation"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, "with the length"),
+    ],
+)
+def test_what_llama_cpp_would_run_wrongly_is_refused(family, options, cause, tmp_path, capsys):
+    source = tiny.save(tiny.model(family, **options), tmp_path / "source")
+    assert main(["export", str(source), "--gguf", "model.gguf"]) == 1
+    assert cause in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
+
+
+def test_a_file_is_never_replaced(source, capsys):
+    Path("mine.gguf").write_text("mine")
+    assert main(["export", str(source), "--gguf", "mine.gguf"]) == 1
+    assert "already exists" in capsys.readouterr().err and Path("mine.gguf").read_text() == "mine"
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("widen", [False, True])
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("qwen2", {}), ("llama", {"rope_parameters": YARN})])
+def test_llama_cpp_measures_the_same_perplexity(family, options, widen, widened, tmp_path):
+    folder = tiny.save(tiny.model(family, num_key_value_heads=2, **options), tmp_path / "source")
+    folder = widened(folder) if widen else folder
+    exported(folder)
+    Path("text").write_text(text := " ".join(tiny.sentences(400)))
+    output = llama_cpp("llama-perplexity", "-f", "text", "-c", CONTEXT, "-t", 1)
+    rows = torch.tensor(AutoTokenizer.from_pretrained(folder)(text).input_ids[: 4 * CONTEXT]).view(4, CONTEXT)
+    labels = rows.masked_fill(torch.arange(CONTEXT) <= CONTEXT // 2, -100)  # It scores each window's second half.
+    expected = tiny.load(folder)(rows, labels=labels).loss.exp().item()
+    # The running figure after four windows, since the last lines of its log are sometimes lost.
+    assert float(re.findall(r"\[4\]([\d.]+)", output)[0]) == pytest.approx(expected, rel=1e-3)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["source", "with_sentencepiece"])
+def test_llama_cpp_tokenises_alike(kind, request):
+    folder, text = request.getfixturevalue(kind), f"{tiny.sentences(1)[0]}\nIt's 1234 é 猫  the\triver"
+    exported(folder)
+    ids = re.findall(r"^\[[\d, ]+\]", llama_cpp("llama-tokenize", "--ids", "-p", text), re.MULTILINE)[0]
+    assert json.loads(ids) == AutoTokenizer.from_pretrained(folder)(text).input_ids
