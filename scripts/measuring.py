@@ -53,7 +53,8 @@ def record(name: str, key: str, figures: dict[str, Any]) -> None:
     """Replace one entry of eval/NAME.json."""
     cpu = Path("/proc/cpuinfo").read_text()
     (model, *_) = re.findall(r"model name\s*: (.*)", cpu) or ["CPU"]
-    hardware = f"{os.cpu_count()} cores of {model}, {'with' if 'bf16' in cpu else 'no'} bfloat16 instructions"
+    cores = len(os.sched_getaffinity(0))
+    hardware = f"{cores} core{'s' * (cores > 1)} of {model}, {'with' if 'bf16' in cpu else 'no'} bfloat16 instructions"
     file = EVAL / f"{name}.json"
     entries = json.loads(file.read_text()) if file.exists() else {}
     entries[key] = figures | {"hardware": hardware}

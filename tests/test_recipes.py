@@ -3,11 +3,18 @@ import sys
 
 import pytest
 
+from tests import tiny
 from uptrain.cli import main
+from uptrain.convert.fit.effort import PLANS, Plan
 from uptrain.errors import UserError
+from uptrain.pipeline import run
 from uptrain.recipe import STAGES, load_recipe, shipped_recipes
 from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
 from uptrain.yaml_files import shipped
+
+
+def hub_dataset(name):
+    return [{"text": text} for text in tiny.sentences(100, seed=name)]
 
 
 def recipe(tmp_path, text):
@@ -16,9 +23,14 @@ def recipe(tmp_path, text):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipes_are_valid_and_use_fit(name):
-    conversion, _, comparison = (load_recipe(name).settings(schema) for schema in STAGES.values())
-    assert conversion.method == "fit" and len(comparison.models) == 3
+def test_every_shipped_recipe_is_valid_and_runs_on_a_tiny_model(name, corpus, tmp_path, monkeypatch):
+    conversion, uptraining, _ = (load_recipe(name).settings(schema) for schema in STAGES.values())
+    assert (conversion.method, uptraining.loss) == (("mean", "ce") if name.endswith("-paper") else ("fit", "distill"))
+    monkeypatch.setitem(PLANS, conversion.effort, Plan(32, 1, 2, 2, 1, 1, 1))
+    monkeypatch.setattr("datasets.load_dataset", lambda path, *_, **__: hub_dataset(path))
+    source = tiny.save(tiny.t5() if name.startswith("t5") else tiny.model(), tmp_path / "source")
+    results = run(load_recipe(name), model=source, groups=2, tokens=1024, tasks="kl", text=corpus, windows=2)
+    assert [model.kv_bytes_per_token for model in results.models] == [512, 256, 256]
 
 
 def test_numbers_as_people_write_them_in_a_file_from_windows(tmp_path):

@@ -99,7 +99,10 @@ def test_a_file_is_never_replaced(source, capsys):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("widen", [False, True])
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("qwen2", {}), ("llama", {"rope_parameters": YARN})])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("qwen2", {}), ("mistral", {"sliding_window": 64}), ("llama", {"rope_parameters": YARN})],
+)
 def test_llama_cpp_measures_the_same_perplexity(family, options, widen, widened, tmp_path):
     folder = tiny.save(tiny.model(family, num_key_value_heads=2, **options), tmp_path / "source")
     folder = widened(folder) if widen else folder

@@ -4,6 +4,7 @@ transformers' usual cache is copied at every step, and its fixed one has K and V
 Timing either would say more about those copies than about the model.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,10 +44,12 @@ class Decoder:
         """[batch, 1] to the next logits."""
         config, usual = self.model.config, self.model.config._attn_implementation
         self.length += 1
+        # Not as an argument of the model, which some families don't pass on.
+        AttentionInterface.register(_GROUPED_DECODING, partial(_grouped_decoding, filled=self.length))
         config._attn_implementation = _GROUPED_DECODING
         try:
             cache = {cache_argument(self.model): self.cache}
-            return self.model(token_ids, **cache, use_cache=True, filled=self.length).logits[:, -1]
+            return self.model(token_ids, **cache, use_cache=True).logits[:, -1]
         finally:
             config._attn_implementation = usual
 
@@ -59,6 +62,3 @@ def _grouped_decoding(
     key, value = key[:, :, :filled], value[:, :, :filled]
     output = functional.scaled_dot_product_attention(grouped, key, value, scale=options.get("scaling"))
     return output.reshape(len(query), 1, query.shape[1], -1), None
-
-
-AttentionInterface.register(_GROUPED_DECODING, _grouped_decoding)

@@ -51,6 +51,9 @@ class Architecture:
         fast = stored.itemsize == 2 and has_fast_bfloat16(model.device)
         self.mlp_dtype = torch.bfloat16 if fast else torch.float32
 
+    def with_layout(self, layout: BatchLayout) -> "Architecture":
+        return Architecture(self.model, self.family, self.config, layout)
+
     def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
         return self.model.embed(token_ids, self.positions[: token_ids.shape[1]], out)
 

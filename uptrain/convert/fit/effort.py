@@ -19,6 +19,8 @@ class Plan:
     """For shaping the gradient steps."""
     block_steps: int
     model_steps: int
+    first_tokens: int = 4096
+    """How many are tried for whether they still become the attention sink."""
     # The rest are always on in the product. scripts/ablate_fit.py turns them off in turn.
     regroup: bool = True
     protect_sink: bool = True
@@ -36,7 +38,16 @@ class Plan:
 PLANS: dict[Effort, Plan] = {
     "quick": Plan(window=256, held_out=2, analysis=5, refit=0, curvature=2, block_steps=8, model_steps=0),
     "default": Plan(window=512, held_out=3, analysis=12, refit=24, curvature=4, block_steps=12, model_steps=96),
-    "thorough": Plan(window=2048, held_out=2, analysis=16, refit=128, curvature=4, block_steps=128, model_steps=512),
+    "thorough": Plan(
+        window=2048,
+        held_out=2,
+        analysis=16,
+        refit=128,
+        curvature=4,
+        block_steps=128,
+        model_steps=512,
+        first_tokens=32_768,
+    ),
 }
 _DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(
     window=512, held_out=2, analysis=5, refit=16, curvature=2, block_steps=6, model_steps=26

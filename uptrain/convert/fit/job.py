@@ -1,4 +1,4 @@
-"""Order the fit's three passes, save each layer as it is finished, and keep only what helps on held-out text."""
+"""Order the fit's passes, save each layer as it is finished, and keep only what helps on held-out text."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -25,6 +25,7 @@ from uptrain.convert.fit.model_pass import ModelPass
 from uptrain.convert.fit.objective import Objective
 from uptrain.convert.fit.predictions import mean_divergence, perplexity
 from uptrain.convert.fit.refit import refit_output
+from uptrain.convert.fit.sink import repair_sink
 from uptrain.convert.fit.workspace import Workspace
 from uptrain.convert.heads import neighbours, regrouped_by_head
 from uptrain.errors import UserError
@@ -34,6 +35,9 @@ from uptrain.folders import require_disk_space
 from uptrain.hardware import best_device
 from uptrain.progress import log, progress_bar
 from uptrain.settings import SELF, ConvertSettings
+
+# The few held-out windows seldom start with a lost token, so they show the repair's cost but not its gain.
+_MOST_KL_AFTER_SINK_REPAIR = 1.05
 
 
 def fit(
@@ -111,6 +115,7 @@ class _Fit:
             log.info("Held-out KL: %.3f block by block, %.3f after refining the whole model.", *divergences.values())
             if divergences["model"] < divergences[kept]:
                 kept, final = "model", refined
+        finished, final, lost = self._with_sink_repaired(kept, final, original[:held_out], divergences[kept])
         before, after = (
             perplexity(model, hidden[:held_out, :window], self.token_ids[:held_out, :window])
             for hidden in (original, final)
@@ -119,13 +124,10 @@ class _Fit:
             "held_out_perplexity": {"before": before, "after": after},
             "held_out_kl": divergences,
             "kept": kept,
+            "lost_first_tokens": lost,
             "layers": [self.workspace.record(f"blocks-{layer}") for layer in self._layers],
         }
-        tensors = {
-            f"{BLOCKS}.{layer}.{name}": read
-            for layer in self._layers
-            for name, read in self._tensors(kept, layer).items()
-        }
+        tensors = {f"{BLOCKS}.{layer}.{name}": read for layer in self._layers for name, read in finished(layer).items()}
         return tensors, results
 
     def _solve_closed_forms(self) -> None:
@@ -206,9 +208,34 @@ class _Fit:
             model_pass.refine(*batches, start_divergence, self.plan, self._generator(2))
             for layer in self._layers:
                 self.workspace.save(f"model-{layer}", self.target.tensors_of(model_pass.matrices(layer)))
-        hidden = self._embedded(held_out)
+        return self._held_out_states(partial(self._tensors, "model"))
+
+    def _with_sink_repaired(
+        self, stage: str, states: Tensor, targets: Tensor, divergence: float
+    ) -> tuple[Callable[[int], LazyTensors], Tensor, dict[str, int]]:
+        """Each layer's tensors, the held-out batches' last hidden states, and how many first tokens are lost."""
+        tensors_of: Callable[[int], LazyTensors] = partial(self._tensors, stage)
+        sample = self.token_ids[self.plan.held_out :][: self.plan.analysis]
+        repair = repair_sink(self.source, self.target, tensors_of, sample, self.plan.first_tokens)
+        lost = dict.fromkeys(("before", "after"), repair.lost_before)
+
+        def repaired(layer: int) -> LazyTensors:
+            return self._tensors(stage, layer) | {name: t.cpu for name, t in repair.tensors.get(layer, {}).items()}
+
+        if repair.tensors:
+            new_states = self._held_out_states(repaired)
+            if mean_divergence(self.source.model, new_states, targets) < _MOST_KL_AFTER_SINK_REPAIR * divergence:
+                tensors_of, states, lost["after"] = repaired, new_states, repair.lost_after
+        if lost["after"]:
+            log.warning(
+                "%d first tokens don't become the attention sink, which harms the text after them.", lost["after"]
+            )
+        return tensors_of, states, lost
+
+    def _held_out_states(self, tensors_of: Callable[[int], LazyTensors]) -> Tensor:
+        hidden = self._embedded(self.plan.held_out)
         for layer in self._layers:
-            self._saved("model", layer).advance(hidden)
+            self.target.block(layer, tensors_of(layer)).advance(hidden)
         return hidden
 
     @property

@@ -1,0 +1,15 @@
+# A fit, then distillation on 1B tokens.
+# Estimated, never run: 9 H100-hours at 40% MFU, for the training alone.
+model: HuggingFaceTB/SmolLM2-1.7B
+convert:
+  groups: 8
+  method: fit
+  calibration: self
+train:
+  tokens: 1B
+  data:
+    HuggingFaceFW/fineweb-edu: 80%
+    codeparrot/codeparrot-clean: 12%
+    HuggingFaceTB/finemath:finemath-3plus: 8%
+eval:
+  suite: release
