@@ -40,7 +40,7 @@ def tracked_run(job: str, folder: Path, settings: Tracked, group: str | None) ->
             resume="allow" if online else None,  # Offline, `wandb sync` joins the pieces by their id.
             project=settings.wandb_project or "uptrain",
             mode="online" if online else "offline",
-            dir=folder,
+            dir=folder.resolve(),  # W&B's own process may have another working folder.
             job_type=job,
             group=group,
             config=settings.model_dump(mode="json"),
