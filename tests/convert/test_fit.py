@@ -10,13 +10,16 @@ import torch
 from tests import tiny
 from uptrain.convert import convert
 from uptrain.convert.fit.effort import PLANS, Plan, plan_for
+from uptrain.convert.fit.refit import refit_output
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
 from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
 from uptrain.training import train
 
-SMALL = Plan(window=48, held_out=2, analysis=4, refit=12, curvature=2, block_steps=12, model_steps=12)
-CLOSED_FORM = replace(SMALL, refit=0, block_steps=0, model_steps=0)
+SMALL = Plan(
+    window=48, held_out=2, analysis=4, refit=12, curvature=2, block_steps=12, model_steps=12, first_block_steps=12
+)
+CLOSED_FORM = replace(SMALL, refit=0, block_steps=0, model_steps=0, first_block_steps=0)
 SCALED_ROPE = {
     "linear": {"factor": 2.0},
     "yarn": {"factor": 2.0, "original_max_position_embeddings": 32},
@@ -51,7 +54,7 @@ def assert_lossless(folder, source):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_as_many_groups_as_heads_is_lossless(family, widen, fit, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source")
-    out = fit(source, tiny.HEADS, replace(SMALL, block_steps=2, model_steps=2), widen=widen)
+    out = fit(source, tiny.HEADS, replace(SMALL, block_steps=2, model_steps=2, first_block_steps=2), widen=widen)
     assert_lossless(out, source)
     assert tiny.config_of(out)["num_key_value_heads"] == tiny.HEADS // widen
 
@@ -114,6 +117,33 @@ def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
     assert results_of(out)["kept"] == "blocks"
     assert [layer["kept"] for layer in results_of(out)["layers"]] == ["closed form"] * tiny.LAYERS
     assert divergence(out, source) < divergence(convert(ConvertSettings(model=source, groups=2)).out, source)
+
+
+def test_a_stray_huge_activation_does_not_spoil_the_refit(source, fit, monkeypatch):
+    def with_a_stray_sink(block, inputs, targets):
+        inputs = inputs.clone()
+        inputs[:, 1] *= 1000
+        return refit_output(block, inputs, targets)
+
+    monkeypatch.setattr("uptrain.convert.fit.job.refit_output", with_a_stray_sink)
+    layers = results_of(fit(source, 2, replace(CLOSED_FORM, refit=12)))["layers"]
+    assert [layer["kept"] for layer in layers] == ["refitted"] * tiny.LAYERS
+
+
+def test_the_first_block_learns_openings_better_from_its_own_batches(source, fit):
+    openings = torch.randint(tiny.VOCABULARY, (500, 3), generator=torch.Generator().manual_seed(0))
+    own, usual = (fit(source, 2, replace(SMALL, first_block_steps=steps), f"out{steps}") for steps in (12, 0))
+    wanted, *found = (
+        tiny.load(each)(openings, output_hidden_states=True).hidden_states[1] for each in (source, own, usual)
+    )
+    assert (found[0] - wanted).norm() < (found[1] - wanted).norm()
+
+
+def test_the_model_pass_leaves_the_first_block_alone(source, fit, monkeypatch):
+    moved = tiny.weights(fit(source, 2, out="moved"))
+    monkeypatch.setattr("uptrain.convert.fit.model_pass._STEP_SIZE", 0)
+    changed = [name for name, still in tiny.weights(fit(source, 2)).items() if not torch.equal(still, moved[name])]
+    assert {name.split(".")[2] for name in changed} == {"1"}
 
 
 def test_only_a_large_model_on_a_cpu_gets_a_smaller_default():

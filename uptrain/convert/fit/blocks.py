@@ -1,12 +1,13 @@
 """One transformer block as the fit sees it: a function of hidden states, with four matrices to change."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.blockwise import BlockwiseModel, StandIn
@@ -16,6 +17,9 @@ from uptrain.convert.heads import fused, qkv_rows
 from uptrain.families import BLOCKS, Family
 from uptrain.families.host import LazyTensors
 from uptrain.hardware import has_fast_bfloat16, inference_dtype
+
+TensorsOf = Callable[[int], LazyTensors]
+"""For each layer, the tensors that replace the source's."""
 
 
 class Projections(NamedTuple):
@@ -129,7 +133,7 @@ class Block:
 
     @torch.no_grad()
     def attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The heads' outputs, and the hidden states with the attention's added. The costly MLP is not run."""
+        """What O's matrix multiplies, and the hidden states with the result added. The costly MLP is not run."""
         found: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -139,6 +143,7 @@ class Block:
         with self.linears[-1].register_forward_hook(stop), suppress(_Attended):
             self(hidden)
         heads, output = found
+        heads = functional.pad(heads, (0, int(self.linears[-1].bias is not None)), value=1.0)
         return heads, self.architecture.residual_weight * hidden.to(output.device) + output
 
     def precision(self) -> torch.autocast:

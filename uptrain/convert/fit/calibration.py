@@ -99,6 +99,19 @@ def windows_of(text: Tokens, count: int, window: int, random: np.random.Generato
     return text.take((starts + starts // len(text))[:, None] + np.arange(window), mode="wrap")
 
 
+def opening_batches(
+    windows: Tensor, count: int, vocabulary: int, generator: torch.Generator
+) -> tuple[BatchLayout, Tensor]:
+    """Batches as long as the windows, of which half is given over to openings."""
+    half = windows.shape[1] // 2
+    layout, text = BatchLayout(half, half // _OPENING_LENGTH, lone=0), windows.flatten()
+    starts = torch.randint(len(text) - _OPENING_LENGTH, (count * layout.openings, 1), generator=generator)
+    openings = text[starts + torch.arange(_OPENING_LENGTH)]
+    openings[1::2, 0] = torch.randint(vocabulary, (len(openings[1::2]),), generator=generator)
+    halves = torch.cat([windows[:, :half], windows[:, -half:]])
+    return layout, torch.hstack([halves[torch.arange(count) % len(halves)], openings.view(count, -1)])
+
+
 def _arranged(
     text: Tokens,
     count: int,

@@ -19,6 +19,8 @@ class Plan:
     """For shaping the gradient steps."""
     block_steps: int
     model_steps: int
+    first_block_steps: int = 0
+    """In place of `block_steps` there, on batches with many openings."""
     first_tokens: int = 4096
     """How many are tried for whether they still become the attention sink."""
     # The rest are always on in the product. scripts/ablate_fit.py turns them off in turn.
@@ -36,8 +38,12 @@ class Plan:
 
 
 PLANS: dict[Effort, Plan] = {
-    "quick": Plan(window=256, held_out=2, analysis=5, refit=0, curvature=2, block_steps=8, model_steps=0),
-    "default": Plan(window=512, held_out=3, analysis=12, refit=24, curvature=4, block_steps=12, model_steps=96),
+    "quick": Plan(
+        window=256, held_out=2, analysis=5, refit=0, curvature=2, block_steps=8, model_steps=0, first_block_steps=32
+    ),
+    "default": Plan(
+        window=512, held_out=3, analysis=12, refit=24, curvature=4, block_steps=12, model_steps=96, first_block_steps=48
+    ),
     "thorough": Plan(
         window=2048,
         held_out=2,
@@ -46,11 +52,12 @@ PLANS: dict[Effort, Plan] = {
         curvature=4,
         block_steps=128,
         model_steps=512,
+        first_block_steps=256,
         first_tokens=32_768,
     ),
 }
 _DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(
-    window=512, held_out=2, analysis=5, refit=16, curvature=2, block_steps=6, model_steps=26
+    window=512, held_out=2, analysis=5, refit=16, curvature=2, block_steps=6, model_steps=26, first_block_steps=48
 )
 _LARGE_MODEL = 500_000_000
 

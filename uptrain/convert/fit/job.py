@@ -16,10 +16,11 @@ from uptrain.checkpoint.config import parse_config
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.convert.fit.analysis import analyse
 from uptrain.convert.fit.block_pass import refine_block
-from uptrain.convert.fit.blocks import Architecture, Block
+from uptrain.convert.fit.blocks import Architecture, Block, TensorsOf
 from uptrain.convert.fit.calibration import BatchLayout, calibration_batches
 from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
 from uptrain.convert.fit.effort import Plan, plan_for
+from uptrain.convert.fit.first_block import refine_first_block
 from uptrain.convert.fit.grouping import best_groups
 from uptrain.convert.fit.model_pass import ModelPass
 from uptrain.convert.fit.objective import Objective
@@ -109,7 +110,7 @@ class _Fit:
         original, converted = self._refine_blocks()
         kept, final = "blocks", converted[:held_out]
         divergences = {kept: mean_divergence(model, final, original[:held_out])}
-        if self.plan.model_steps:
+        if self.plan.model_steps and len(self._layers) > 1:
             refined = self._refine_model(original, divergences[kept])
             divergences["model"] = mean_divergence(model, refined, original[:held_out])
             log.info("Held-out KL: %.3f block by block, %.3f after refining the whole model.", *divergences.values())
@@ -187,11 +188,14 @@ class _Fit:
         inputs, targets = inputs[held_out:], targets[held_out:]
         if plan.refit:
             best.consider("refitted", refit_output(block, inputs[: plan.refit], attended))
-        if plan.block_steps:
+        generator = self._generator(1, layer)
+        if layer == 0 and plan.first_block_steps:
+            windows = self.token_ids[held_out:, : self.source.layout.window]
+            matrices = refine_first_block(block, self.source, objective, windows, plan, self.workspace, generator)
+            best.consider("refined", matrices)
+        elif plan.block_steps:
             batches = inputs[:, :length], targets[:, :length]
-            best.consider(
-                "refined", refine_block(block, original, objective, *batches, plan, self._generator(1, layer))
-            )
+            best.consider("refined", refine_block(block, original, objective, *batches, plan, generator))
         groups = self.workspace.record(f"closed-form-{layer}")
         record = {"error": best.error, "kept": best.step, "errors": best.errors, "groups": groups}
         self.workspace.save(f"blocks-{layer}", best.tensors, record)
@@ -212,27 +216,23 @@ class _Fit:
 
     def _with_sink_repaired(
         self, stage: str, states: Tensor, targets: Tensor, divergence: float
-    ) -> tuple[Callable[[int], LazyTensors], Tensor, dict[str, int]]:
+    ) -> tuple[TensorsOf, Tensor, dict[str, int]]:
         """Each layer's tensors, the held-out batches' last hidden states, and how many first tokens are lost."""
-        tensors_of: Callable[[int], LazyTensors] = partial(self._tensors, stage)
+        tensors_of: TensorsOf = partial(self._tensors, stage)
         sample = self.token_ids[self.plan.held_out :][: self.plan.analysis]
         repair = repair_sink(self.source, self.target, tensors_of, sample, self.plan.first_tokens)
         lost = dict.fromkeys(("before", "after"), repair.lost_before)
-
-        def repaired(layer: int) -> LazyTensors:
-            return self._tensors(stage, layer) | {name: t.cpu for name, t in repair.tensors.get(layer, {}).items()}
-
-        if repair.tensors:
-            new_states = self._held_out_states(repaired)
+        if repair.tensors_of:
+            new_states = self._held_out_states(repair.tensors_of)
             if mean_divergence(self.source.model, new_states, targets) < _MOST_KL_AFTER_SINK_REPAIR * divergence:
-                tensors_of, states, lost["after"] = repaired, new_states, repair.lost_after
+                tensors_of, states, lost["after"] = repair.tensors_of, new_states, repair.lost_after
         if lost["after"]:
             log.warning(
                 "%d first tokens don't become the attention sink, which harms the text after them.", lost["after"]
             )
         return tensors_of, states, lost
 
-    def _held_out_states(self, tensors_of: Callable[[int], LazyTensors]) -> Tensor:
+    def _held_out_states(self, tensors_of: TensorsOf) -> Tensor:
         hidden = self._embedded(self.plan.held_out)
         for layer in self._layers:
             self.target.block(layer, tensors_of(layer)).advance(hidden)

@@ -2,6 +2,9 @@
 
 A block's own error can't show what the layers above make of it. Copying from the context, which takes heads in
 two layers, recovers mostly here.
+
+The first block is left as it is. It marks a text's first token for the attention sink, and predictions have no
+gradient for how near a token is to gaining or losing that mark.
 """
 
 from collections.abc import Callable
@@ -33,6 +36,7 @@ class ModelPass:
     def __init__(self, target: Architecture, block_of: Callable[[int], Block], workspace: Workspace) -> None:
         self.model, self.layers, self.workspace = target.model, range(target.geometry.layers), workspace
         self.target, self.replay = target, Replay(workspace)
+        self.trained = self.layers[1:]
         self.resident = self.model.fits(torch.float32)
         self.block_of = cache(block_of) if self.resident else block_of
         self.descents: dict[int, list[Descent]] = {}
@@ -41,7 +45,7 @@ class ModelPass:
         self, token_ids: Tensor, targets: Tensor, start_divergence: float, plan: Plan, generator: torch.Generator
     ) -> None:
         """`targets` are the original model's last hidden states."""
-        size = step_size(start_divergence, 4 * len(self.layers))
+        size = step_size(start_divergence, 4 * len(self.trained))
         with progress_bar("Refining the whole model", plan.model_steps, "steps") as bar:
             self._measure(token_ids[: plan.curvature], generator)
             for batch, share in enumerate(schedule(plan.model_steps)):
@@ -49,13 +53,15 @@ class ModelPass:
                 bar.update()
 
     def matrices(self, layer: int) -> list[Tensor]:
+        if layer not in self.trained:
+            return list(self.block_of(layer).matrices())
         return [descent.matrix for descent in self.descents[layer]]
 
     def _measure(self, token_ids: Tensor, generator: torch.Generator) -> None:
         hidden = self.workspace.scratch((len(self.layers) + 1, *token_ids.shape, self.model.config.hidden_size))
         self.target.embed(token_ids, hidden[0])
         gradients = fisher_gradients(self.model, self.block_of, hidden, generator)
-        for layer in reversed(self.layers):
+        for layer in reversed(self.trained):
             block = self.block_of(layer)
             curvatures = projection_curvatures(block, hidden[layer], lambda batch, _: gradients[batch], gradients)
             self.descents[layer] = [
@@ -70,20 +76,20 @@ class ModelPass:
         def current(layer: int) -> Block:
             return self.block_of(layer).trainable(self.matrices(layer))
 
-        inputs = [self.target.embed(token_ids[None])[0]]
+        inputs = [self.block_of(0)(self.target.embed(token_ids[None])[0])]
         traces = {}
-        for layer in self.layers:
+        for layer in self.trained:
             block = current(layer)
             if self.resident:
-                outputs = traces[layer] = block(inputs[layer])
+                outputs = traces[layer] = block(inputs[-1])
             else:
                 with torch.no_grad(), self.replay.recording(layer, block):
-                    outputs = block(inputs[layer])
+                    outputs = block(inputs[-1])
             inputs.append(outputs.detach().requires_grad_())
         inputs[-1].grad = divergence_gradient(self.model, inputs[-1], targets)
-        for layer in reversed(self.layers):
+        for layer in reversed(self.trained):
             block = self.block_of(layer) if self.resident else self.replay.replaying(layer, current(layer))
-            outputs = traces.pop(layer) if self.resident else block(inputs[layer])
+            outputs = traces.pop(layer) if self.resident else block(inputs[-2])
             outputs.backward(inputs.pop().grad)
             for descent, gradient in zip(self.descents[layer], block.gradients(), strict=True):
                 descent.step(gradient, size)

@@ -6,7 +6,6 @@ or otherwise linear in the heads' outputs, and so is part of the error that come
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from uptrain.convert.fit.blocks import Block, Projections
 from uptrain.convert.fit.objective import token_sizes
@@ -28,9 +27,9 @@ def refit_output(block: Block, inputs: Tensor, targets: Tensor) -> Projections:
     for batch, wanted in zip(inputs, targets, strict=True):
         heads, attended = block.attend(batch)
         wanted = wanted.to(attended.device)
-        # Errors are relative, or the first token's huge activation would be all that is fitted.
-        sizes = token_sizes(wanted)
-        heads = functional.pad(heads, (0, columns - heads.shape[1]), value=1.0) / sizes
+        # Errors are relative, or huge activations would be all that is fitted: the sink's, or a stray one.
+        sizes = torch.maximum(token_sizes(wanted), token_sizes(attended))
+        heads = heads / sizes
         moment.addmm_(heads.T * weights, heads)
         correlation.addmm_(((wanted - attended) / sizes).T * weights, heads)
         usual += heads.square().mean(0) / len(inputs)

@@ -10,13 +10,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from uptrain.checkpoint.loading import load_tokenizer
-from uptrain.convert.fit.blocks import Architecture, Block
+from uptrain.convert.fit.blocks import Architecture, Block, TensorsOf
 from uptrain.convert.fit.calibration import BatchLayout
 from uptrain.convert.fit.objective import token_sizes
-from uptrain.families.host import LazyTensors
 from uptrain.progress import progress_bar
 
 _LONE = BatchLayout(window=0, openings=0, lone=512)
@@ -30,20 +28,18 @@ _SHRINKAGE, _SLACK = 0.2, 1e-2
 
 @dataclass(frozen=True)
 class Repair:
-    tensors: dict[int, dict[str, Tensor]]
-    """By layer. Empty if nothing was changed."""
     lost_before: int = 0
     lost_after: int = 0
+    tensors_of: TensorsOf | None = None
+    """None if nothing was changed."""
 
 
 @torch.no_grad()
-def repair_sink(
-    source: Architecture, target: Architecture, fitted: Callable[[int], LazyTensors], token_ids: Tensor, count: int
-) -> Repair:
+def repair_sink(source: Architecture, target: Architecture, fitted: TensorsOf, token_ids: Tensor, count: int) -> Repair:
     """Tries `count` first tokens. `token_ids` are calibration batches."""
     layers = range(_sink_depth(source, token_ids[0, : min(32, source.layout.window)]))
-    if not layers:
-        return Repair({})
+    if not (layers and count):
+        return Repair()
     tokenizer = load_tokenizer(source.model.checkpoint)
     seen = token_ids.flatten().bincount(minlength=len(tokenizer))
     # White space and punctuation fail most often. After them, tokenizers number their entries roughly by frequency.
@@ -53,20 +49,17 @@ def repair_sink(
     original, converted = source.with_layout(_LONE), target.with_layout(_LONE)
     wanted = _hidden_states(original, original.block, layers, candidates)
 
-    def errors_with(changes: dict[int, dict[str, Tensor]]) -> Tensor:
-        def block(layer: int) -> Block:
-            return converted.block(layer, fitted(layer) | {name: t.clone for name, t in changes.get(layer, {}).items()})
-
-        found = _hidden_states(converted, block, layers, candidates)
+    def errors_with(tensors_of: TensorsOf) -> Tensor:
+        found = _hidden_states(converted, lambda layer: converted.block(layer, tensors_of(layer)), layers, candidates)
         return ((found - wanted) / token_sizes(wanted)).norm(dim=-1).cpu()
 
     def harm(errors: Tensor) -> float:
         return (1 + seen[candidates])[errors > _LOST_ERROR].sum().item()
 
-    first = least = errors = errors_with({})
-    best: dict[int, dict[str, Tensor]] = {}
+    first = least = errors = errors_with(fitted)
     if not harm(first):
-        return Repair(best)
+        return Repair()
+    best = None
     spreads = _usual_heads(target, fitted, layers, token_ids[:, : target.layout.window])
     room, chosen = min(_LONE.lone, len(spreads[0]) // _COLUMNS_PER_RESTORED_TOKEN), torch.zeros(0, dtype=torch.long)
     with progress_bar("Restoring the attention sink", _ROUNDS, "rounds") as bar:
@@ -76,14 +69,14 @@ def repair_sink(
                 min(len(errors), (room - len(chosen)) * 2 // (1 + _ROUNDS - done))
             )
             chosen = torch.cat([chosen, candidates[order.indices[order.values > 0]]]).unique()
-            changes = _restoring(original, converted, fitted, spreads, chosen)
-            errors = errors_with(changes)
+            restored = _restoring(original, converted, fitted, spreads, chosen)
+            errors = errors_with(restored)
             if harm(errors) < harm(least):
-                best, least = changes, errors
+                best, least = restored, errors
             bar.update()
             if not harm(least):
                 break
-    return Repair(best, *(int((each > _LOST_ERROR).sum()) for each in (first, least)))
+    return Repair(int((first > _LOST_ERROR).sum()), int((least > _LOST_ERROR).sum()), best)
 
 
 def _sink_depth(source: Architecture, text: Tensor) -> int:
@@ -105,19 +98,12 @@ def _hidden_states(lone: Architecture, block_of: Callable[[int], Block], layers:
     return torch.cat(parts, dim=1)[0]
 
 
-def _heads(block: Block, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    heads, attended = block.attend(hidden)
-    return functional.pad(heads, (0, int(block.linears[-1].bias is not None)), value=1.0), attended
-
-
-def _usual_heads(
-    target: Architecture, fitted: Callable[[int], LazyTensors], layers: range, windows: Tensor
-) -> list[Tensor]:
+def _usual_heads(target: Architecture, fitted: TensorsOf, layers: range, windows: Tensor) -> list[Tensor]:
     """For each layer, the second moment of O's inputs in ordinary text: what a change to O disturbs."""
     hidden, spreads = target.embed(windows), []
     for layer in layers:
         block = target.block(layer, fitted(layer))
-        rows = torch.cat([(heads / token_sizes(after))[1:] for heads, after in (_heads(block, h) for h in hidden)])
+        rows = torch.cat([(heads / token_sizes(after))[1:] for heads, after in map(block.attend, hidden)])
         moment = rows.T @ rows
         moment.diagonal().add_(_SHRINKAGE * moment.diagonal().median().clamp(min=1e-20))
         spreads.append(torch.linalg.cholesky(moment.double()).float().cpu())
@@ -126,17 +112,13 @@ def _usual_heads(
 
 
 def _restoring(
-    original: Architecture,
-    converted: Architecture,
-    fitted: Callable[[int], LazyTensors],
-    spreads: list[Tensor],
-    token_ids: Tensor,
-) -> dict[int, dict[str, Tensor]]:
-    """The least disturbing changes to O that give these first tokens the original's hidden states."""
+    original: Architecture, converted: Architecture, fitted: TensorsOf, spreads: list[Tensor], token_ids: Tensor
+) -> TensorsOf:
+    """`fitted`, with the least disturbing changes to O that give these first tokens the original's hidden states."""
     wanted, hidden, changes = original.embed(token_ids[None]), converted.embed(token_ids[None]), {}
     for layer, spread in enumerate(spreads):
         source, block = original.block(layer), converted.block(layer, fitted(layer))
-        heads, attended = _heads(block, hidden[0])
+        heads, attended = block.attend(hidden[0])
         directions = torch.cholesky_solve(heads.T, spread.to(heads))
         overlaps = heads @ directions
         overlaps.diagonal().mul_(1 + _SLACK).add_(1e-30)
@@ -146,4 +128,4 @@ def _restoring(
         block.module.load_state_dict(changes[layer], strict=False)
         source.advance(wanted)
         block.advance(hidden)
-    return changes
+    return lambda layer: fitted(layer) | {name: tensor.cpu for name, tensor in changes.get(layer, {}).items()}
