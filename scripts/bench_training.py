@@ -24,7 +24,7 @@ import transformers
 from measuring import record, usage_of
 from torch.nn import functional
 
-from uptrain.checkpoint.config import Geometry, parse_config, skeleton
+from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data.mixture import Mixture
@@ -126,9 +126,7 @@ def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = Fal
     trainer.optimizer.peak_learning_rate.fill_(LEARNING_RATE)
     losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
     flops = trainer.flops.of(corpus.batch(schedule.sequences(0)))
-    return Run(
-        losses[0], list(ends), kernel_name(DEVICE, DTYPE, Geometry.of(student.config)), flops / trainer.flops.peak
-    )
+    return Run(losses[0], list(ends), kernel_name(DEVICE, DTYPE, student.config), flops / trainer.flops.peak)
 
 
 def stock_model(checkpoint: Checkpoint, weights: Weights | None) -> transformers.PreTrainedModel:

@@ -36,8 +36,10 @@ def perplexities(model: str, file: Path, text: Path) -> dict[str, float]:
 
 def decode_speed(file: Path) -> dict[str, float]:
     """The prompt is processed once, and each request then gets its own copy of the cache."""
+    quantised = file.with_stem("quantised")  # As CPUs usually serve it. Few have bfloat16 instructions.
+    subprocess.run(["llama-quantize", file, quantised, "Q8_0"], check=True, capture_output=True)
     sizes = f"-c {BATCH * (CONTEXT + 256)} -npp {CONTEXT} -ntg {NEW_TOKENS} -npl {BATCH} -pps --output-format jsonl"
-    row = json.loads(re.findall(r'\{"n_kv_max.*\}', output_of("llama-batched-bench", file, sizes))[-1])
+    row = json.loads(re.findall(r'\{"n_kv_max.*\}', output_of("llama-batched-bench", quantised, sizes))[-1])
     return {"context": CONTEXT, "batch": BATCH, "decode_tokens_per_second": round(row["speed_tg"], 2)}
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from tests import tiny
 from tests.training.runs import column, interrupt, run
-from uptrain.checkpoint.config import Geometry
 from uptrain.convert import convert
 from uptrain.data.store import TokenStore, write_store
 from uptrain.hardware import best_device
@@ -19,7 +19,7 @@ DEVICE = best_device()
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_grouped_heads_run_on_a_flash_kernel(head_dim):
-    assert "flash" in kernel_name(DEVICE, torch.bfloat16, Geometry(layers=1, heads=32, kv_heads=8, head_dim=head_dim))
+    assert "flash" in kernel_name(DEVICE, torch.bfloat16, LlamaConfig(num_key_value_heads=8, head_dim=head_dim))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "phi"])
@@ -29,7 +29,7 @@ def test_packed_documents_stay_apart_in_bfloat16(family, tmp_path):
     model = tiny.model(family, num_key_value_heads=2).to(DEVICE)
     apart = torch.cat([model(torch.from_numpy(ids)[None].to(DEVICE)).logits[0] for ids in documents]).log_softmax(-1)
     together = model(torch.from_numpy(np.concatenate(documents))[None].to(DEVICE)).logits[0].log_softmax(-1)
-    model.config._attn_implementation = best_attention(DEVICE, torch.bfloat16, Geometry.of(model.config))
+    model.config._attn_implementation = best_attention(DEVICE, torch.bfloat16, model.config)
     batch = TokenStore(tmp_path).packed([0], 60).to(DEVICE)
     packed = Predictions.of(model, batch, torch.bfloat16).log_probabilities(slice(None))
     assert (packed - apart).abs().mean() < 0.1 * (together - apart).abs().mean()

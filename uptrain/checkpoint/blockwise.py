@@ -43,10 +43,9 @@ class BlockwiseModel:
         outside = {
             name: read().to(device, torch.float32)
             for name, read in checkpoint.tensors.items()
-            if not name.startswith(BLOCKS)
+            if not name.startswith(BLOCKS) and name not in checkpoint.tied
         }
-        for head, embedding in self._model.get_expanded_tied_weights_keys(all_submodels=True).items():
-            outside.setdefault(head, outside[embedding])
+        outside |= {head: outside[embedding] for head, embedding in checkpoint.tied.items()}
         self._model.load_state_dict(outside, assign=True)
         self._model.to(device).requires_grad_(False)
 

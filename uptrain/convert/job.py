@@ -1,6 +1,7 @@
 """`uptrain convert`."""
 
 import shlex
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -93,7 +94,7 @@ def convert(settings: ConvertSettings) -> Conversion:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
     log.info("%s", where_it_loads(config["model_type"], widened=settings.widen > 1))
     earlier = read_manifest(location.folder)
-    parameters = _parameter_count(source.raw_config), _parameter_count(config)
+    parameters = _parameter_count(source.raw_config, source.tied), _parameter_count(config, source.tied)
     width = source.dtype.itemsize
     kv_bytes = before.kv_values_per_token * width, after.kv_values_per_token * width
     stage = Stage(
@@ -140,7 +141,6 @@ def _track(conversion: Conversion, manifest: Manifest, settings: ConvertSettings
                 run.summary.update({f"{name}_before": pair[0], f"{name}_after": pair[1]})
 
 
-def _parameter_count(config: RawConfig) -> int:
-    model = skeleton(parse_config(config))
-    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-    return sum(tensor.numel() for name, tensor in model.state_dict().items() if name not in tied)
+def _parameter_count(config: RawConfig, tied: Container[str]) -> int:
+    shapes = skeleton(parse_config(config)).state_dict()
+    return sum(tensor.numel() for name, tensor in shapes.items() if name not in tied)

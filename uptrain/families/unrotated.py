@@ -57,8 +57,12 @@ def _opt_config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
         embedding_size=config.word_embed_proj_dim,
         positions_skip_padding=True,
         norm_first=config.do_layer_norm_before,
-        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
+        final_norm=_opt_has_final_norm(config),
     )
+
+
+def _opt_has_final_norm(config: PreTrainedConfig) -> bool:
+    return config.do_layer_norm_before and not config._remove_final_layer_norm
 
 
 def _bloom_config(raw: RawConfig, config: PreTrainedConfig) -> RawConfig:
@@ -146,7 +150,7 @@ def _opt_tensors(source: LazyTensors, config: PreTrainedConfig) -> LazyTensors:
     host.tensors[f"model.{positions}"] = lambda: source[f"model.decoder.{positions}"]()[_OPT_POSITION_OFFSET:]
     for name in ("project_in", "project_out"):
         host.keep(f"model.decoder.{name}", f"model.{name}")
-    if _opt_config({"model_type": "opt"}, config)["final_norm"]:
+    if _opt_has_final_norm(config):
         host.norm("model.decoder.final_layer_norm", "model.final_layernorm")
     for old, new in host.blocks("model.decoder.layers"):
         for name in _QKV:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from uptrain.checkpoint.config import Geometry
 
 PACKED_ATTENTION = "uptrain_packed"
+_MASKED_ATTENTION = "sdpa"
 # Not cuDNN, which builds a new kernel for every length of document.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _WIDEST_FLASH_HEAD = 256
@@ -34,9 +35,11 @@ class _Documents:
         return cls(starts.diff(append=starts.new_tensor([len(positions)])).tolist())
 
 
-def best_attention(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
+def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedConfig) -> str:
     """Its name for transformers."""
-    if device.type == "cuda" and dtype == torch.bfloat16 and geometry.head_dim <= _WIDEST_FLASH_HEAD:
+    if config.is_encoder_decoder:
+        return _MASKED_ATTENTION
+    if device.type == "cuda" and dtype == torch.bfloat16 and Geometry.of(config).head_dim <= _WIDEST_FLASH_HEAD:
         if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
             return "flash_attention_3"
         if is_flash_attn_2_available():
@@ -44,9 +47,12 @@ def best_attention(device: torch.device, dtype: torch.dtype, geometry: Geometry)
     return PACKED_ATTENTION
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype, geometry: Geometry) -> str:
+def kernel_name(device: torch.device, dtype: torch.dtype, config: PreTrainedConfig) -> str:
     """The kernel that runs. PyTorch is asked which of its own it picks for heads of this shape."""
-    if (attention := best_attention(device, dtype, geometry)) != PACKED_ATTENTION:
+    attention, geometry = best_attention(device, dtype, config), Geometry.of(config)
+    if attention == _MASKED_ATTENTION:
+        return "PyTorch's sdpa with a mask, which the position bias needs"
+    if attention != PACKED_ATTENTION:
         return f"the flash-attn package ({attention})"
     query, key = (
         torch.zeros(1, heads, 16, geometry.head_dim, dtype=dtype, device=device, requires_grad=True)

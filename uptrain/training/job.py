@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import Geometry, context_of
+from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
@@ -183,14 +183,11 @@ class _Job:
         dtype = compute_dtype([self.student, *filter(None, [teacher])], corpus.held_out[0].token_ids, launch)
         trainer = Trainer(load_pair(self.student, teacher, self.settings, dtype, launch), corpus, self.settings, launch)
         trained = sum(weight.numel() for weight in trainer.optimizer.weights.values())
-        kernel = kernel_name(launch.device, dtype, Geometry.of(self.student.config))
-        if self.student.config.is_encoder_decoder:
-            kernel = "PyTorch's sdpa with a mask, which the position bias needs"
         log.info(
             f"Training {trained:,} weights for {schedule.steps:,} steps of {schedule.batch_tokens:,} tokens, "
             f"on {launch}, in {str(dtype).removeprefix('torch.')}"
             f"{', with activation checkpointing' * trainer.recomputes}. "
-            f"Attention runs on {kernel}."
+            f"Attention runs on {kernel_name(launch.device, dtype, self.student.config)}."
         )
         if (idle := launch.processes - schedule.sequences_per_step) > 0:
             log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
 
-from uptrain.checkpoint.config import Geometry, skeleton
+from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import blocks_of, family_of
 from uptrain.launch import Launch
@@ -55,8 +55,7 @@ class _Loader:
     def __post_init__(self) -> None:
         self.model: PreTrainedModel = skeleton(self.checkpoint.config).requires_grad_(False)
         config = self.model.config
-        if not config.is_encoder_decoder:
-            config._attn_implementation = best_attention(self.launch.device, self.dtype, Geometry.of(config))
+        config._attn_implementation = best_attention(self.launch.device, self.dtype, config)
         for name, buffer in self.model.named_buffers():
             buffer.data = self.checkpoint.tensors.get(name, buffer.clone)().to(self.launch.device, copy=True)
         self._tied = self.checkpoint.tied
@@ -69,6 +68,7 @@ class _Loader:
 
     def fill(self, part: nn.Module, prefix: str = "") -> None:
         """Give values to the weights that have none yet."""
+        is_block = part is not self.model
         for name, empty in list(part.named_parameters(prefix, remove_duplicate=False)):
             if not empty.is_meta:
                 continue
@@ -77,7 +77,7 @@ class _Loader:
             weight = self._tied_weights.get(stored_name)
             if weight is None:
                 # A frozen matrix in a block is only ever multiplied, so it needs no float32 master.
-                narrow = bool(prefix) and isinstance(owner, nn.Linear) and not empty.requires_grad
+                narrow = is_block and isinstance(owner, nn.Linear) and not empty.requires_grad
                 stored = self.checkpoint.tensors[stored_name]()
                 values = stored.to(self.launch.device, self.dtype if narrow else torch.float32, copy=True)
                 weight = nn.Parameter(values, empty.requires_grad)

@@ -52,9 +52,10 @@ class CurvatureSum:
         self._outputs.baddbmm_(parts.mT, parts)
         self._tokens += len(inputs)
 
-    def result(self) -> Curvature:
-        weight = self._weight.clamp(min=1e-30)
-        return Curvature(self._inputs / weight, self._input_sum / weight, self._outputs / self._tokens)
+    def result(self, loss_tokens: int | None = None) -> Curvature:
+        """`loss_tokens` is how many tokens the loss summed over, if those are not the ones that were added."""
+        weight, tokens = self._weight.clamp(min=1e-30), loss_tokens or self._tokens
+        return Curvature(self._inputs / weight, self._input_sum / weight, self._outputs / tokens)
 
 
 class Call(NamedTuple):

@@ -4,8 +4,6 @@ A decoder block is no function of its own input alone, so there is no block pass
 """
 
 import hashlib
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,11 +62,12 @@ def fit_encoder_decoder(
 
     shared = _closed_form(source, family, settings, batches[: plan.analysis], generator)
     tensors = {"closed form": stored(shared)}
-    measured = {"closed form": _compared(converted(tensors["closed form"]), source, held_out)}
-    target, divergence = converted(tensors["closed form"]), measured["closed form"]["kl"]
+    target, wanted = converted(tensors["closed form"]), _run(source, held_out, output_hidden_states=True)
+    measured = {"closed form": _compared(target, wanted, held_out)}
+    divergence = measured["closed form"]["kl"]
     curvatures = _curvatures(target, list(shared), batches[: plan.curvature], generator)
     tensors["model"] = stored(_refined(target, source, curvatures, batches[:steps], divergence, generator))
-    measured["model"] = _compared(converted(tensors["model"]), source, held_out)
+    measured["model"] = _compared(converted(tensors["model"]), wanted, held_out)
     kept = min(measured, key=lambda stage: measured[stage]["kl"])
     results = {
         "held_out_perplexity": measured[kept]["perplexity"],
@@ -108,7 +107,7 @@ def _curvatures(
     model: PreTrainedModel, names: list[str], batches: list[Corrupted], generator: torch.Generator
 ) -> dict[str, Curvature]:
     """Each for one predicted token, though the cross-attention's K and V run on the encoder's."""
-    head_dim, sums, rows = model.config.head_dim, {}, dict.fromkeys(names, 0)
+    head_dim, sums = model.config.head_dim, {}
     for name in names:
         linear = model.get_submodule(name)
         sums[name] = CurvatureSum(linear, linear.out_features if name.endswith(".o") else head_dim, EMPHASIS_FOR_STEPS)
@@ -122,9 +121,8 @@ def _curvatures(
         loss = functional.cross_entropy(logits, labels, reduction="sum")
         for call, gradient in zip(calls, torch.autograd.grad(loss, [call.output for call in calls]), strict=True):
             sums[named[call.module]].add(call.arguments[0], gradient)
-            rows[named[call.module]] += gradient.shape[:2].numel()
-    predicted, found = sum(batch.targets.numel() for batch in batches), {n: each.result() for n, each in sums.items()}
-    return {name: replace(each, outputs=each.outputs * rows[name] / predicted) for name, each in found.items()}
+    predicted = sum(batch.targets.numel() for batch in batches)
+    return {name: each.result(predicted) for name, each in sums.items()}
 
 
 def _closed_form(
@@ -179,8 +177,9 @@ def _refined(
     return matrices
 
 
-def _compared(target: PreTrainedModel, source: PreTrainedModel, batch: Corrupted) -> dict[str, Any]:
-    before, after = map(partial(_run, batch=batch, output_hidden_states=True), (source, target))
+def _compared(target: PreTrainedModel, before: Any, batch: Corrupted) -> dict[str, Any]:
+    """`before` is the source's output."""
+    after = _run(target, batch, output_hidden_states=True)
     wanted, predicted = (output.logits.flatten(0, 1).log_softmax(-1) for output in (before, after))
     losses = (functional.nll_loss(each, batch.labels.to(each.device)).double() for each in (wanted, predicted))
     states = zip(before.decoder_hidden_states[1:], after.decoder_hidden_states[1:], strict=True)
