@@ -16,7 +16,6 @@ from uptrain.errors import UserError
 # A head that attends to one token has a saturated softmax, so its keys have no gradient and look free to change.
 # The heads that copy from the context are like that. Scaling the scores down shows what their keys are worth.
 _SOFTENING = 0.25
-_KEY_EMPHASIS, _VALUE_EMPHASIS = 0.5, 1.0
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ def analyse(source: Architecture, hidden: Tensor, soften: bool, generator: torch
     for layer in reversed(range(len(hidden) - 1)):
         block = source.block(layer)
         _, key, value, _ = block.linears
-        keys = CurvatureSum(key, source.geometry.head_dim, _KEY_EMPHASIS)
-        values = CurvatureSum(value, source.geometry.head_dim, _VALUE_EMPHASIS)
+        keys = CurvatureSum(key, source.geometry.head_dim, weights_of=torch.sqrt)
+        values = CurvatureSum(value, source.geometry.head_dim, weights_of=lambda squares: squares)
         sensitivity = torch.zeros(hidden.shape[-1], hidden.shape[-1], device=device)
         for stored, gradient in zip(hidden[layer], gradients, strict=True):
             inputs, upstream = stored.detach().requires_grad_(), gradient.to(device)

@@ -6,7 +6,6 @@ from torch import Tensor
 from uptrain.convert.fit.blocks import Block
 from uptrain.convert.fit.curvature import projection_curvatures
 from uptrain.convert.fit.descent import Descent, schedule
-from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.objective import Objective
 
 # As shares of the error that the block's conversion adds, in the order of `Projections`.
@@ -19,18 +18,23 @@ def refine_block(
     objective: Objective,
     inputs: Tensor,
     targets: Tensor,
-    plan: Plan,
+    curvature_batches: int,
     generator: torch.Generator,
 ) -> list[Tensor]:
-    """New matrices. `inputs` are the converted model's own hidden states, so earlier losses are corrected too."""
+    """New matrices, after a step for each batch of `targets`.
+
+    `inputs` are the converted model's own hidden states, so earlier losses are corrected too.
+    """
     own_error = objective.error_of(block, inputs[:1], original(inputs[0])[None])
-    curvatures = projection_curvatures(block, inputs[: plan.curvature], lambda _, out: objective.probe(out, generator))
+    curvatures = projection_curvatures(
+        block, inputs[:curvature_batches], lambda _, out: objective.probe(out, generator)
+    )
     descents = [
         Descent(matrix, curvature, generator, keep=torch.clone)
         for matrix, curvature in zip(block.matrices(), curvatures, strict=True)
     ]
     del curvatures
-    for step, share in enumerate(schedule(plan.block_steps)):
+    for step, share in enumerate(schedule(len(targets))):
         block.trainable(descent.matrix for descent in descents)
         objective(block(inputs[step]), targets[step]).backward()
         for descent, gradient, size in zip(descents, block.gradients(), _STEP_SIZES, strict=True):

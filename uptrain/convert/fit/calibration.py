@@ -43,7 +43,7 @@ class BatchLayout:
         # The blocks' mask has no sliding window, so it is exact only while that covers the whole sequence.
         reach = getattr(model.config, "sliding_window", None) or plan.window
         window = min(plan.window, model.config.max_position_embeddings, reach)
-        openings = max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.protect_sink
+        openings = max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.openings
         return cls(window, openings, openings * _LONE_TOKENS_PER_OPENING if plan.refit else 0)
 
     @property
@@ -99,17 +99,21 @@ def windows_of(text: Tokens, count: int, window: int, random: np.random.Generato
     return text.take((starts + starts // len(text))[:, None] + np.arange(window), mode="wrap")
 
 
-def opening_batches(
-    windows: Tensor, count: int, vocabulary: int, generator: torch.Generator
-) -> tuple[BatchLayout, Tensor]:
+def opening_batches(windows: Tensor, count: int, vocabulary: int, seed: int) -> tuple[BatchLayout, Tensor]:
     """Batches as long as the windows, of which half is given over to openings."""
     half = windows.shape[1] // 2
-    layout, text = BatchLayout(half, half // _OPENING_LENGTH, lone=0), windows.flatten()
-    starts = torch.randint(len(text) - _OPENING_LENGTH, (count * layout.openings, 1), generator=generator)
-    openings = text[starts + torch.arange(_OPENING_LENGTH)]
-    openings[1::2, 0] = torch.randint(vocabulary, (len(openings[1::2]),), generator=generator)
+    layout = BatchLayout(half, half // _OPENING_LENGTH, lone=0)
+    openings = _openings(windows.flatten().numpy(), count * layout.openings, vocabulary, np.random.default_rng(seed))
     halves = torch.cat([windows[:, :half], windows[:, -half:]])
-    return layout, torch.hstack([halves[torch.arange(count) % len(halves)], openings.view(count, -1)])
+    return layout, torch.hstack([halves[torch.arange(count) % len(halves)], torch.tensor(openings).view(count, -1)])
+
+
+def _openings(text: Tokens, count: int, vocabulary: int, random: np.random.Generator) -> Tokens:
+    """Snippets of the text, of which every other starts with any token at all."""
+    starts = random.integers(len(text), size=count)
+    openings = text.take(starts[:, None] + np.arange(_OPENING_LENGTH), mode="wrap")
+    openings[1::2, 0] = random.integers(vocabulary, size=len(openings[1::2]))
+    return openings
 
 
 def _arranged(
@@ -125,9 +129,7 @@ def _arranged(
         for window in windows:
             _insert_repeat(window, text, len(tokenizer), random)
 
-    starts = random.integers(len(text), size=count * layout.openings)
-    openings = text.take(starts[:, None] + np.arange(_OPENING_LENGTH), mode="wrap")
-    openings[1::2, 0] = random.integers(len(tokenizer), size=len(openings[1::2]))
+    openings = _openings(text, count * layout.openings, len(tokenizer), random)
     if special := tokenizer.all_special_ids:
         openings[::8, 0] = random.choice(special, size=len(openings[::8]))
     # Servers add a BOS token where the tokenizer has one, but raw completions often come without.

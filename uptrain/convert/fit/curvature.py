@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from uptrain.convert.fit.blocks import Block
 
-EMPHASIS_FOR_STEPS = 0.4
+_EMPHASIS_FOR_STEPS = 0.4
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,23 @@ class Curvature:
     """[columns], under the same weights."""
     outputs: Tensor
     """[parts, rows, rows]: the covariance of the outputs' gradients, one part for each head."""
+    tokens: int
+    """How many it was measured on."""
+
+
+def weights_for_steps(squares: Tensor) -> Tensor:
+    """Evener than the squares, or a few tokens would be the whole estimate.
+
+    None gets less than its true share, though. The sink's key and value are read by every token, and hold most of it.
+    """
+    weights = squares**_EMPHASIS_FOR_STEPS
+    return weights.maximum(squares * (weights.sum() / squares.sum().clamp(min=1e-30)))
 
 
 class CurvatureSum:
-    def __init__(self, linear: nn.Linear, part_size: int, emphasis: float) -> None:
-        """A token's weight is its gradient's squared length to the power `emphasis`."""
-        self._emphasis, self._has_bias = emphasis, linear.bias is not None
+    def __init__(self, linear: nn.Linear, part_size: int, weights_of: Callable[[Tensor], Tensor]) -> None:
+        """`weights_of` turns the squared lengths of a batch's gradients into its tokens' weights."""
+        self._weights_of, self._has_bias = weights_of, linear.bias is not None
         columns = linear.in_features + self._has_bias
         self._inputs = linear.weight.new_zeros(columns, columns)
         self._input_sum = linear.weight.new_zeros(columns)
@@ -44,7 +55,7 @@ class CurvatureSum:
         """Both are [rows, length, features]."""
         inputs = functional.pad(inputs.detach().flatten(0, 1).float(), (0, int(self._has_bias)), value=1.0)
         gradient = gradient.flatten(0, 1).float()
-        weights = gradient.square().sum(-1) ** self._emphasis
+        weights = self._weights_of(gradient.square().sum(-1))
         self._inputs.addmm_(inputs.T * weights, inputs)
         self._input_sum += weights @ inputs
         self._weight += weights.sum()
@@ -55,7 +66,7 @@ class CurvatureSum:
     def result(self, loss_tokens: int | None = None) -> Curvature:
         """`loss_tokens` is how many tokens the loss summed over, if those are not the ones that were added."""
         weight, tokens = self._weight.clamp(min=1e-30), loss_tokens or self._tokens
-        return Curvature(self._inputs / weight, self._input_sum / weight, self._outputs / tokens)
+        return Curvature(self._inputs / weight, self._input_sum / weight, self._outputs / tokens, self._tokens)
 
 
 class Call(NamedTuple):
@@ -90,7 +101,7 @@ def projection_curvatures(
     """
     *by_head, output = block.linears
     sizes = dict.fromkeys(by_head, block.architecture.geometry.head_dim) | {output: output.out_features}
-    sums = {linear: CurvatureSum(linear, size, EMPHASIS_FOR_STEPS) for linear, size in sizes.items()}
+    sums = {linear: CurvatureSum(linear, size, weights_for_steps) for linear, size in sizes.items()}
     for batch, stored in enumerate(inputs):
         hidden = stored.detach().requires_grad_(downstream is not None)
         with watching(block.linears) as calls:

@@ -12,6 +12,8 @@ _MOMENTUM = 0.75
 _WARM_UP_STEPS = 2
 # Only the stiffest directions are told apart. The rest are measured too roughly, and share one curvature.
 _STIFF_ONE_IN = 6
+# A window's tokens span few directions. With fewer than this, the rest only look flat, and the steps diverge.
+_TOKENS_PER_STIFF_DIRECTION = 5
 _LEAST_SHARE_OF_MEAN_CURVATURE = 3e-3
 _ADAPTATION = 1.0
 _LARGEST_GAIN = 2.0
@@ -23,8 +25,8 @@ Keep = Callable[[Tensor], Tensor]
 class Descent:
     def __init__(self, matrix: Tensor, curvature: Curvature, generator: torch.Generator, keep: Keep) -> None:
         self.matrix, self._momentum = keep(matrix), keep(torch.zeros_like(matrix))
-        self._inputs = _Inverse(curvature.inputs[None], generator, keep)
-        self._outputs = _Inverse(curvature.outputs, generator, keep)
+        self._inputs = _Inverse(curvature.inputs[None], curvature.tokens, generator, keep)
+        self._outputs = _Inverse(curvature.outputs, curvature.tokens, generator, keep)
         self._gain = 1.0
 
     def step(self, gradient: Tensor, size: float) -> None:
@@ -49,9 +51,9 @@ def schedule(steps: int) -> list[float]:
 class _Inverse:
     """The inverse of a block-diagonal curvature, [parts, size, size], as a multiple of I less a low-rank part."""
 
-    def __init__(self, curvature: Tensor, generator: torch.Generator, keep: Keep) -> None:
+    def __init__(self, curvature: Tensor, tokens: int, generator: torch.Generator, keep: Keep) -> None:
         parts, size, _ = curvature.shape
-        stiff = max(1, parts * size // _STIFF_ONE_IN)
+        stiff = max(1, min(parts * size // _STIFF_ONE_IN, parts * tokens // _TOKENS_PER_STIFF_DIRECTION))
         mean = curvature.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30)
         curvature = curvature / mean
         basis = torch.randn(parts, size, min(size, stiff), generator=generator).to(curvature)

@@ -25,7 +25,7 @@ class Plan:
     """How many are tried for whether they still become the attention sink."""
     # The rest are always on in the product. scripts/ablate_fit.py turns them off in turn.
     regroup: bool = True
-    protect_sink: bool = True
+    openings: bool = True
     protect_copying: bool = True
 
     @property

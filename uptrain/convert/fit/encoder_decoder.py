@@ -18,7 +18,7 @@ from uptrain.checkpoint.reader import Checkpoint
 from uptrain.convert.fit.blocks import Projections
 from uptrain.convert.fit.calibration import calibration_text, windows_of
 from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
-from uptrain.convert.fit.curvature import EMPHASIS_FOR_STEPS, Curvature, CurvatureSum, watching
+from uptrain.convert.fit.curvature import Curvature, CurvatureSum, watching, weights_for_steps
 from uptrain.convert.fit.descent import Descent, schedule
 from uptrain.convert.fit.effort import PLANS
 from uptrain.convert.fit.grouping import best_groups
@@ -110,7 +110,7 @@ def _curvatures(
     head_dim, sums = model.config.head_dim, {}
     for name in names:
         linear = model.get_submodule(name)
-        sums[name] = CurvatureSum(linear, linear.out_features if name.endswith(".o") else head_dim, EMPHASIS_FOR_STEPS)
+        sums[name] = CurvatureSum(linear, linear.out_features if name.endswith(".o") else head_dim, weights_for_steps)
     named: dict[nn.Module, str] = {model.get_submodule(name): name for name in names}
     for batch in batches:
         with watching(list(named)) as calls:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uptrain.convert.fit.block_pass import refine_block
-from uptrain.convert.fit.blocks import Architecture, Block
+from uptrain.convert.fit.blocks import Block
 from uptrain.convert.fit.calibration import opening_batches
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.objective import Objective
@@ -19,7 +19,7 @@ from uptrain.convert.fit.workspace import Workspace
 
 def refine_first_block(
     block: Block,
-    source: Architecture,
+    original: Block,
     objective: Objective,
     windows: Tensor,
     plan: Plan,
@@ -27,10 +27,11 @@ def refine_first_block(
     generator: torch.Generator,
 ) -> list[Tensor]:
     """New matrices. No blocks lie below this one, so batches of its own cost little."""
-    layout, token_ids = opening_batches(windows, plan.first_block_steps, source.config.vocab_size, generator)
-    source = source.with_layout(layout)
-    original, block = source.block(0), replace(block, architecture=block.architecture.with_layout(layout))
+    vocabulary = original.architecture.config.vocab_size
+    layout, token_ids = opening_batches(windows, plan.first_block_steps, vocabulary, generator.initial_seed())
+    source = original.architecture.with_layout(layout)
+    original = replace(original, architecture=source)
+    block = replace(block, architecture=block.architecture.with_layout(layout))
     inputs, targets = (workspace.scratch((*token_ids.shape, source.config.hidden_size)) for _ in range(2))
     original.advance(targets.copy_(source.embed(token_ids, inputs)))
-    plan = replace(plan, block_steps=plan.first_block_steps)
-    return refine_block(block, original, objective, inputs, targets, plan, generator)
+    return refine_block(block, original, objective, inputs, targets, plan.curvature, generator)

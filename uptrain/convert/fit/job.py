@@ -37,6 +37,7 @@ from uptrain.hardware import best_device
 from uptrain.progress import log, progress_bar
 from uptrain.settings import SELF, ConvertSettings
 
+_STAGES = ("closed-form", "blocks", "model")
 # The few held-out windows seldom start with a lost token, so they show the repair's cost but not its gain.
 _MOST_KL_AFTER_SINK_REPAIR = 1.05
 
@@ -191,11 +192,12 @@ class _Fit:
         generator = self._generator(1, layer)
         if layer == 0 and plan.first_block_steps:
             windows = self.token_ids[held_out:, : self.source.layout.window]
-            matrices = refine_first_block(block, self.source, objective, windows, plan, self.workspace, generator)
+            matrices = refine_first_block(block, original, objective, windows, plan, self.workspace, generator)
             best.consider("refined", matrices)
         elif plan.block_steps:
-            batches = inputs[:, :length], targets[:, :length]
-            best.consider("refined", refine_block(block, original, objective, *batches, plan, generator))
+            batches = inputs[:, :length], targets[: plan.block_steps, :length]
+            matrices = refine_block(block, original, objective, *batches, plan.curvature, generator)
+            best.consider("refined", matrices)
         groups = self.workspace.record(f"closed-form-{layer}")
         record = {"error": best.error, "kept": best.step, "errors": best.errors, "groups": groups}
         self.workspace.save(f"blocks-{layer}", best.tensors, record)
@@ -210,7 +212,7 @@ class _Fit:
             length = self.source.layout.length
             batches = self.token_ids[fresh:, :length], targets[fresh:, :length]
             model_pass.refine(*batches, start_divergence, self.plan, self._generator(2))
-            for layer in self._layers:
+            for layer in model_pass.trained:
                 self.workspace.save(f"model-{layer}", self.target.tensors_of(model_pass.matrices(layer)))
         return self._held_out_states(partial(self._tensors, "model"))
 
@@ -243,8 +245,9 @@ class _Fit:
         return range(self.source.geometry.layers)
 
     def _tensors(self, stage: str, layer: int) -> LazyTensors:
-        """Only the first stage changes the norms and slopes."""
-        return self.workspace.tensors(f"closed-form-{layer}") | self.workspace.tensors(f"{stage}-{layer}")
+        """Each stage saves only what it changes."""
+        saved = filter(self.workspace.has, (f"{each}-{layer}" for each in _STAGES[: _STAGES.index(stage) + 1]))
+        return {name: read for each in saved for name, read in self.workspace.tensors(each).items()}
 
     def _saved(self, stage: str, layer: int) -> Block:
         return self.target.block(layer, self._tensors(stage, layer))

@@ -53,8 +53,6 @@ class ModelPass:
                 bar.update()
 
     def matrices(self, layer: int) -> list[Tensor]:
-        if layer not in self.trained:
-            return list(self.block_of(layer).matrices())
         return [descent.matrix for descent in self.descents[layer]]
 
     def _measure(self, token_ids: Tensor, generator: torch.Generator) -> None:

@@ -38,7 +38,7 @@ class Repair:
 def repair_sink(source: Architecture, target: Architecture, fitted: TensorsOf, token_ids: Tensor, count: int) -> Repair:
     """Tries `count` first tokens. `token_ids` are calibration batches."""
     layers = range(_sink_depth(source, token_ids[0, : min(32, source.layout.window)]))
-    if not layers:
+    if not (layers and count):
         return Repair()
     tokenizer = load_tokenizer(source.model.checkpoint)
     seen = token_ids.flatten().bincount(minlength=len(tokenizer))
