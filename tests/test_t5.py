@@ -42,6 +42,11 @@ def test_as_many_groups_as_heads_changes_no_logit(source, corpus):
         torch.testing.assert_close(tiny.logits(out), tiny.logits(source), atol=2e-3, rtol=0)
 
 
+def test_the_parameter_counts_are_those_of_the_loaded_models(source):
+    conversion = convert(ConvertSettings(model=source, groups=2, out="pooled"))
+    assert conversion.parameters == tuple(tiny.load(each).num_parameters() for each in (source, conversion.out))
+
+
 def test_both_caches_halve_the_encoder_stays_and_generation_is_right(source, corpus):
     pooled, fitted = converted(source, 2, "pooled"), converted(source, 2, "fitted", calibration=corpus)
     assert divergence(fitted, source) < divergence(pooled, source)
