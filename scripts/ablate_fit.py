@@ -23,7 +23,7 @@ VARIANTS = {
     "closed form": CLOSED_FORM,
     "closed form, neighbours grouped": replace(CLOSED_FORM, regroup=False),
     "closed form, copying unprotected": replace(CLOSED_FORM, protect_copying=False),
-    "closed form, sink unprotected": replace(CLOSED_FORM, protect_sink=False),
+    "closed form, sink unprotected": replace(CLOSED_FORM, openings=False, first_tokens=0),
 }
 
 

@@ -119,11 +119,11 @@ def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = Fal
     write_store(folder / "source-0/held-out", shape.token_ids())
     corpus = Corpus(folder, Mixture.of("random"), schedule, seed=0)
     options = {"weights": shape.weights, "micro_batch_tokens": schedule.batch_tokens, "compile": compiled}
-    settings = TrainSettings(model="random", out=folder, tokens=1, activation_checkpointing="never", **options)
+    options |= {"activation_checkpointing": "never", "learning_rate": LEARNING_RATE}
+    settings = TrainSettings(model="random", out=folder, tokens=1, **options)
     launch, student = Launch(DEVICE), shape.student()
     pair = load_pair(student, shape.checkpoint(shape.heads) if distill else None, settings, DTYPE, launch)
     trainer = Trainer(pair, corpus, settings, launch)
-    trainer.optimizer.peak_learning_rate.fill_(LEARNING_RATE)
     losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
     flops = trainer.flops.of(corpus.batch(schedule.sequences(0)))
     return Run(losses[0], list(ends), kernel_name(DEVICE, DTYPE, student.config), flops / trainer.flops.peak)

@@ -1,13 +1,11 @@
 """Time one fit and score it, into eval/fit.json. With no conversion options, score the original."""
 
 import argparse
-import subprocess
-import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from measuring import record, usage_of
+from measuring import record, run_uptrain
 from quality import quality
 
 
@@ -24,11 +22,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as scratch:
         out = arguments.out or Path(scratch, "fitted")
-        command = [sys.executable, "-m", "uptrain", "convert", arguments.model, *arguments.options]
-        process = subprocess.Popen([*command, "--calibration", arguments.data_dir / "corpus", "--out", out])
-        with usage_of(process.pid) as usage:
-            if process.wait():
-                sys.exit(process.returncode)
+        places = ["--calibration", arguments.data_dir / "corpus", "--out", out]
+        usage = run_uptrain("convert", arguments.model, *arguments.options, *places)
         record("fit", key, quality(out, arguments.data_dir, "test") | asdict(usage))
 
 

@@ -1,12 +1,10 @@
 """Run a shipped recipe on local text and sets, and keep its scores and time in eval/recipes.json."""
 
 import argparse
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from measuring import record, usage_of
+from measuring import record, run_uptrain
 
 from uptrain.report.results import Results
 
@@ -21,10 +19,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         out = arguments.out or Path(scratch, "run")
         options = ["--calibration", corpus, "--data", corpus, "--data-dir", arguments.data_dir, "--cache-dir", scratch]
-        process = subprocess.Popen([sys.executable, "-m", "uptrain", "run", arguments.recipe, *options, "--out", out])
-        with usage_of(process.pid) as usage:
-            if process.wait():
-                sys.exit(process.returncode)
+        usage = run_uptrain("run", arguments.recipe, *options, "--out", out)
         models = {
             model.label: {"kv_bytes_per_token": model.kv_bytes_per_token}
             | {task: round(score.value, 3) for task, score in model.scores.items()}

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -47,6 +49,15 @@ def usage_of(process: int) -> Iterator[Usage]:
         usage.seconds = round(time.perf_counter() - began, 2)
         finished.set()
         watcher.join()
+
+
+def run_uptrain(*arguments: str | Path) -> Usage:
+    """Exits if the command fails."""
+    process = subprocess.Popen([sys.executable, "-m", "uptrain", *arguments])
+    with usage_of(process.pid) as usage:
+        if process.wait():
+            sys.exit(process.returncode)
+    return usage
 
 
 def record(name: str, key: str, figures: dict[str, Any]) -> None:

@@ -122,7 +122,7 @@ class TrainSettings(Tracked):
     compile: bool = False
     """Compile the blocks with torch.compile. That takes a minute or two, and speeds up long runs on GPUs."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate (default: from the size of the weights, and how much there is to recover)."""
+    """The peak learning rate (default: from the size of the weights and of the batch)."""
     save_every: Count = 200
     """Steps between saves of the training state, from which the same command resumes."""
     seed: Seed = 0

@@ -36,12 +36,13 @@ def test_only_the_chosen_weights_change(options, part, converted, corpus):
     assert changed == {name for name in before if part in name}
 
 
-def test_the_default_rate_is_lower_for_a_close_model_unless_batches_are_large():
-    far, close, close_in_large_batches = (
-        usual_learning_rate(tiny.model(), batch, divergence)
-        for batch, divergence in [(512, 5), (512, 0.5), (8192, 0.5)]
-    )
-    assert far == close_in_large_batches == pytest.approx(4 * close, rel=0.05)
+def test_the_default_rate_follows_the_size_of_the_weights_and_up_to_a_limit_the_batch():
+    model = tiny.model().requires_grad_(False)
+    small, medium, large, huge = (usual_learning_rate(model, batch) for batch in (512, 2048, 2**16, 2**22))
+    assert 2 * small == pytest.approx(medium, rel=0.05) and medium < large == huge
+    for weight in model.parameters():
+        weight *= 10
+    assert usual_learning_rate(model, 512) == pytest.approx(10 * small)
 
 
 def test_self_needs_no_data(converted):

@@ -8,7 +8,6 @@ from uptrain.errors import Terminated, UserError
 from uptrain.launch import gathered, noting_sigterm
 from uptrain.progress import log, progress_bar
 from uptrain.report.metrics import Metrics, append_metrics, rewind_metrics
-from uptrain.training.optimizer import usual_learning_rate
 from uptrain.training.state import Saves
 from uptrain.training.trainer import Trainer
 
@@ -53,11 +52,6 @@ class Loop:
     def _start(self) -> Metrics:
         metrics = self._recorded(0, self._validate(0))
         self.track(metrics)
-        divergence = metrics.get("held_out_kl", math.inf)
-        self.trainer.optimizer.peak_learning_rate.fill_(
-            self.settings.learning_rate
-            or usual_learning_rate(self.trainer.pair.student, self.schedule.batch_tokens, divergence)
-        )
         return metrics
 
     def _step(self, step: int) -> Metrics:

@@ -26,7 +26,7 @@ class Schedule:
             _LARGEST_DEFAULT_BATCH, max(_SMALLEST_DEFAULT_BATCH, 2 ** int(math.log2(4 * math.sqrt(settings.budget))))
         )
         batch = settings.batch_tokens or usual_batch
-        seq_len = settings.seq_len or min(context, batch, 2048, max(256, batch // 8))
+        seq_len = settings.seq_len or min(context, batch, 2048, max(256, min(512, batch // 4), batch // 8))
         if seq_len > context:
             raise UserError(f"--seq-len {seq_len} is more than the model's context of {context} tokens.")
         if settings.seq_len and settings.batch_tokens and settings.batch_tokens % seq_len:

@@ -15,7 +15,7 @@ from uptrain.launch import Launch
 from uptrain.report.metrics import Metrics
 from uptrain.settings import TrainSettings
 from uptrain.training.corpus import Corpus
-from uptrain.training.optimizer import Optimizer
+from uptrain.training.optimizer import Optimizer, usual_learning_rate
 from uptrain.training.pair import Pair
 from uptrain.training.speed import Flops, activations_fit, compile_blocks, recompute_blocks
 
@@ -25,6 +25,7 @@ class Trainer:
         self.pair, self.corpus, self.schedule = pair, corpus, corpus.schedule
         self.settings, self.launch = settings, launch
         self.optimizer = Optimizer(pair.student)
+        self.learning_rate = settings.learning_rate or usual_learning_rate(pair.student, self.schedule.batch_tokens)
         self.flops = Flops(pair, launch.device)
         if settings.compile:
             compile_blocks(pair)
@@ -55,7 +56,7 @@ class Trainer:
         norm = self.optimizer.clip()
         metrics: Metrics = {"skipped": 1}
         if math.isfinite(loss + norm):
-            learning_rate = self.optimizer.peak_learning_rate.item() * schedule.share_of_peak(step)
+            learning_rate = self.learning_rate * schedule.share_of_peak(step)
             self.optimizer.step(learning_rate)
             metrics = {"loss": loss, "learning_rate": learning_rate, "gradient_norm": norm}
         self.optimizer.clear_gradients()
