@@ -94,10 +94,11 @@ def test_one_bad_batch_is_skipped_and_never_reaches_the_weights(converted, corpu
     assert last < first
 
 
-def test_a_resumed_run_finds_the_same_default_rate(converted, corpus, monkeypatch):
+def test_a_resumed_run_keeps_its_rate_though_the_default_has_changed(converted, corpus, monkeypatch):
+    straight = run(converted, corpus, "straight", learning_rate=None)
     interrupt(monkeypatch, 7, converted, corpus, save_every=3, learning_rate=None)
-    resumed, straight = (run(converted, corpus, out, learning_rate=None) for out in ("out", "straight"))
-    tiny.assert_same_weights(resumed, straight)
+    monkeypatch.setattr("uptrain.training.optimizer._RATE_FOR_A_SMALL_BATCH", 1e-3)
+    tiny.assert_same_weights(run(converted, corpus, learning_rate=None), straight)
 
 
 def test_resuming_with_other_settings_is_refused_and_loses_nothing(converted, corpus, tmp_path, monkeypatch):

@@ -19,7 +19,9 @@ _ADAPTER_SPEED_UP = 10
 
 
 class Optimizer:
-    def __init__(self, student: PreTrainedModel) -> None:
+    def __init__(self, student: PreTrainedModel, peak_rate: float) -> None:
+        # Saved with the rest, so that a run keeps its rate even if it resumes under a version with another default.
+        self._peak_rate = torch.tensor(peak_rate, dtype=torch.float64)
         self.weights = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
         groups = [
             {"params": [w for name, w in self.weights.items() if is_adapter(name) == adapters], "speed": speed}
@@ -33,7 +35,7 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a run needs to go on. These are the live tensors, so loading into them restores it."""
-        tensors = {}
+        tensors = {"peak_rate": self._peak_rate}
         for name, weight in self.weights.items():
             tensors[name] = weight.detach()
             tensors |= {f"{name}/{key}": value for key, value in self._adam.state[weight].items()}
@@ -43,10 +45,13 @@ class Optimizer:
         """Returns the gradient's norm before clipping."""
         return gathered(torch.nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM)).item()
 
-    def step(self, learning_rate: float) -> None:
+    def step(self, share_of_peak: float) -> float:
+        """Returns the learning rate."""
+        learning_rate = self._peak_rate.item() * share_of_peak
         for group in self._adam.param_groups:
             group["lr"] = learning_rate * group["speed"]
         self._adam.step()
+        return learning_rate
 
     def clear_gradients(self) -> None:
         self._adam.zero_grad()

@@ -24,8 +24,8 @@ class Trainer:
     def __init__(self, pair: Pair, corpus: Corpus, settings: TrainSettings, launch: Launch) -> None:
         self.pair, self.corpus, self.schedule = pair, corpus, corpus.schedule
         self.settings, self.launch = settings, launch
-        self.optimizer = Optimizer(pair.student)
-        self.learning_rate = settings.learning_rate or usual_learning_rate(pair.student, self.schedule.batch_tokens)
+        peak_rate = settings.learning_rate or usual_learning_rate(pair.student, self.schedule.batch_tokens)
+        self.optimizer = Optimizer(pair.student, peak_rate)
         self.flops = Flops(pair, launch.device)
         if settings.compile:
             compile_blocks(pair)
@@ -56,8 +56,7 @@ class Trainer:
         norm = self.optimizer.clip()
         metrics: Metrics = {"skipped": 1}
         if math.isfinite(loss + norm):
-            learning_rate = self.learning_rate * schedule.share_of_peak(step)
-            self.optimizer.step(learning_rate)
+            learning_rate = self.optimizer.step(schedule.share_of_peak(step))
             metrics = {"loss": loss, "learning_rate": learning_rate, "gradient_norm": norm}
         self.optimizer.clear_gradients()
         launch.wait_for_all()  # And for the GPU, so that the time is the whole step's.
