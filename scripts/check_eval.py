@@ -71,7 +71,7 @@ def check_sets(model_name: str, data_dir: Path) -> None:
     }
     for name, (task, answer) in checks.items():
         benchmark = Benchmark(task, EvalSettings(models=[model_name], out="unused", data_dir=data_dir))
-        benchmark.leave_room_for_prompts(Oracle.max_length)
+        benchmark.limit_answers(Oracle.max_length // 2)
         score = benchmark.score(Oracle(answer, tokenizer))
         record("checks", name, {"questions": score.count, "score": round(score.value, 5)})
 

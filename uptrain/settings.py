@@ -11,7 +11,7 @@ from uptrain.yaml_files import find_yaml, read_yaml, shipped
 
 SELF = "self"
 OWN_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
-SUITE_KEYS = ("tasks", "limit", "text", "windows", "recall_lengths", "chat_template", "min_retention")
+SUITE_KEYS = ("tasks", "limit", "answer_tokens", "text", "windows", "recall_lengths", "chat_template", "min_retention")
 
 
 def _as_text(value: object) -> object:
@@ -164,6 +164,8 @@ class EvalSettings(Tracked):
     """Read the sets from this folder, in their original formats, instead of the hub."""
     limit: Count | None = None
     """Score a seeded sample of this many questions from each benchmark, the same for every model."""
+    answer_tokens: Count | None = None
+    """Cut written answers off here, since a damaged model rambles (default: the task's limit; 1,024 in humaneval)."""
     text: Name | None = None
     """Text for perplexity and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
     windows: Count = 40

@@ -36,7 +36,7 @@ class Scripted(LM):
 
 def benchmark(name, data_dir, **options):
     built = Benchmark(name, EvalSettings(models=["m"], out="o", data_dir=data_dir, **options))
-    built.leave_room_for_prompts(Scripted.max_length)
+    built.limit_answers(Scripted.max_length // 2)
     return built
 
 

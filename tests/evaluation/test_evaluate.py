@@ -45,6 +45,16 @@ def test_every_task_runs_and_reaches_the_table_the_files_and_wandb(source, conve
     assert table["data"][1][:3] == [str(converted), 256, results.models[1].scores["perplexity"].value]
 
 
+def test_answer_tokens_cuts_written_answers_short_and_says_so(source, data_dir):
+    whole, cut = (
+        evaluate(EvalSettings(models=[source], tasks="gsm8k", data_dir=data_dir, out=str(most), answer_tokens=most))
+        for most in (None, 2)
+    )
+    long, short = (sum(len(each.response) for each in r.models[0].scores["gsm8k"].answers) for r in (whole, cut))
+    assert 0 < short < long / 4
+    assert "cut off at 2 tokens" in str(cut) and "cut off" not in str(whole)
+
+
 def test_perplexity_equals_the_plain_computation(source, data_dir):
     ids = tiny.tokenizer()((data_dir / "wikitext2/wiki.test.raw").read_text()).input_ids
     rows = torch.tensor(ids[: 3 * 64]).view(3, 64)

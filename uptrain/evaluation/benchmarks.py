@@ -39,11 +39,11 @@ class Benchmark:
         for part, number in sorted(random.Random(settings.seed).sample(questions, count)):
             self.sample.setdefault(part, []).append(number)
 
-    def leave_room_for_prompts(self, context: int) -> None:
+    def limit_answers(self, tokens: int) -> None:
         """The same limit for every model, so that none gets longer to answer."""
         for task in self.tasks.values():
             if generation := task.config.generation_kwargs:
-                generation["max_gen_toks"] = min(generation.get("max_gen_toks", DEFAULT_MAX_GEN_TOKS), context // 2)
+                generation["max_gen_toks"] = min(generation.get("max_gen_toks", DEFAULT_MAX_GEN_TOKS), tokens)
 
     def score(self, subject: Subject) -> Score:
         tasks = {part: self.tasks[part] for part in self.sample}

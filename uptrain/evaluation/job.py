@@ -76,7 +76,7 @@ def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_
 def _scored(subjects: list[Subject], labels: list[str], benchmarks: list[Benchmark], settings: EvalSettings) -> Results:
     context = min(subject.max_length for subject in subjects)
     for benchmark in benchmarks:
-        benchmark.leave_room_for_prompts(context)
+        benchmark.limit_answers(min(context // 2, settings.answer_tokens or context))  # Prompts need the other half.
     text = TextScorer(settings, subjects) if _TEXT_TASKS & set(settings.tasks) else None
     recall = [Recall(settings, subjects[0].tokenizer, context)] if "recall" in settings.tasks else []
     tests: list[Recall | Benchmark] = [*recall, *benchmarks]

@@ -140,6 +140,8 @@ def method_notes(results: Results) -> list[str]:
         if cut := max(sum(answer.truncated for answer in model.scores[task].answers) for model in results.models):
             method += f"; {cut:,} of the prompts lost their start to fit the context"
         notes.append(f"{title_of(task)}: {method}.")
+    if tokens := results.settings.get("answer_tokens"):
+        notes.append(f"The benchmarks' written answers were cut off at {tokens:,} tokens.")
     return notes
 
 
