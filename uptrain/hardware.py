@@ -9,6 +9,9 @@ import torch
 
 from uptrain.cards import Card, card_named
 
+WIDEST_FLASH_HEAD = 256
+_FEWEST_TRIES, _FEWEST_SECONDS = 8, 0.25
+
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -65,8 +68,9 @@ def _card(device: torch.device) -> Card | None:
 
 
 def _least_seconds(work: Callable[[], torch.Tensor]) -> float:
-    times = []
-    for _ in range(8):
+    """A shared CPU can be slow for several tries in a row, so small work is tried many times."""
+    times: list[float] = []
+    while len(times) < _FEWEST_TRIES or sum(times) < _FEWEST_SECONDS:
         began = time.perf_counter()
         work().item()
         times.append(time.perf_counter() - began)

@@ -7,8 +7,7 @@ from uptrain.errors import UserError
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import RawConfig
 from uptrain.families.modelling.modeling_grouped_decoder import ALIBI_COLUMNS
-
-_WIDEST_FLASH_HEAD = 256
+from uptrain.hardware import WIDEST_FLASH_HEAD
 
 
 def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
@@ -23,9 +22,9 @@ def target_config(source: RawConfig, groups: int, widen: int) -> RawConfig:
         return target
     if family_of(source["model_type"]).cross_attention:
         raise UserError("--widen is not for T5: one width serves its encoder and decoder, which rules out wider heads.")
-    if (width := geometry.head_dim * widen + ALIBI_COLUMNS * bool(source.get("alibi"))) > _WIDEST_FLASH_HEAD:
+    if (width := geometry.head_dim * widen + ALIBI_COLUMNS * bool(source.get("alibi"))) > WIDEST_FLASH_HEAD:
         raise UserError(
-            f"--widen {widen} needs attention of width {width}, and FlashAttention stops at {_WIDEST_FLASH_HEAD}. "
+            f"--widen {widen} needs attention of width {width}, and FlashAttention stops at {WIDEST_FLASH_HEAD}. "
             "Choose a smaller one."
         )
     model = skeleton(parse_config(source))

@@ -84,18 +84,8 @@ class Sandbox:
         options = ["--die-with-parent", "--new-session", "--clearenv", "--cap-drop", "ALL"]
         options += [f"--unshare-{kind}" for kind in ("net", "pid", "ipc", "uts")]
         options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if drop_root else ["--unshare-user"]
-        options += [
-            "--dev",
-            "/dev",
-            "--perms",
-            "1777",
-            "--size",
-            str(_FILE_BYTES),
-            "--tmpfs",
-            "/tmp",
-            "--chdir",
-            "/tmp",
-        ]
+        options += ["--dev", "/dev"]
+        options += ["--perms", "1777", "--size", str(_FILE_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
         for visible in ("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{sys.base_prefix}/lib", str(python)):
             options += ["--dir", str(Path(visible).parent), "--ro-bind-try", visible, visible]
         options += ["--remount-ro", "/", "--remount-ro", "/dev"]

@@ -15,12 +15,12 @@ from transformers import AttentionInterface, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from uptrain.checkpoint.config import Geometry
+from uptrain.hardware import WIDEST_FLASH_HEAD
 
 PACKED_ATTENTION = "uptrain_packed"
 _MASKED_ATTENTION = "sdpa"
 # Not cuDNN, which builds a new kernel for every length of document.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_WIDEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedC
     """Its name for transformers."""
     if config.is_encoder_decoder:
         return _MASKED_ATTENTION
-    if device.type == "cuda" and dtype == torch.bfloat16 and Geometry.of(config).head_dim <= _WIDEST_FLASH_HEAD:
+    if device.type == "cuda" and dtype == torch.bfloat16 and Geometry.of(config).head_dim <= WIDEST_FLASH_HEAD:
         if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
             return "flash_attention_3"
         if is_flash_attn_2_available():

@@ -60,7 +60,7 @@ def cross_entropy(log_probabilities: Tensor, labels: Tensor) -> Tensor:
 
 def divergence(log_probabilities: Tensor, teacher_log_probabilities: Tensor) -> Tensor:
     """KL(teacher || student), summed over tokens."""
-    return (teacher_log_probabilities.exp() * (teacher_log_probabilities - log_probabilities)).sum()
+    return functional.kl_div(log_probabilities, teacher_log_probabilities, reduction="sum", log_target=True)
 
 
 def summed_loss(student: Predictions, teacher: Predictions | None, labels: Tensor) -> Tensor:

@@ -18,10 +18,11 @@ def refine_block(
     objective: Objective,
     inputs: Tensor,
     targets: Tensor,
+    steps: int,
     curvature_batches: int,
     generator: torch.Generator,
 ) -> list[Tensor]:
-    """New matrices, after a step for each batch of `targets`.
+    """New matrices, after a step on each of the first batches.
 
     `inputs` are the converted model's own hidden states, so earlier losses are corrected too.
     """
@@ -34,7 +35,7 @@ def refine_block(
         for matrix, curvature in zip(block.matrices(), curvatures, strict=True)
     ]
     del curvatures
-    for step, share in enumerate(schedule(len(targets))):
+    for step, share in enumerate(schedule(steps)):
         block.trainable(descent.matrix for descent in descents)
         objective(block(inputs[step]), targets[step]).backward()
         for descent, gradient, size in zip(descents, block.gradients(), _STEP_SIZES, strict=True):

@@ -195,8 +195,8 @@ class _Fit:
             matrices = refine_first_block(block, original, objective, windows, plan, self.workspace, generator)
             best.consider("refined", matrices)
         elif plan.block_steps:
-            batches = inputs[:, :length], targets[: plan.block_steps, :length]
-            matrices = refine_block(block, original, objective, *batches, plan.curvature, generator)
+            batches = inputs[:, :length], targets[:, :length]
+            matrices = refine_block(block, original, objective, *batches, plan.block_steps, plan.curvature, generator)
             best.consider("refined", matrices)
         groups = self.workspace.record(f"closed-form-{layer}")
         record = {"error": best.error, "kept": best.step, "errors": best.errors, "groups": groups}
