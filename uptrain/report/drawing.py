@@ -1,47 +1,60 @@
 """Draw a chart as SVG."""
 
 import io
+from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from uptrain.report.charts import Chart
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#555555", "#E69F00", "#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
+COLOURS = ("#555555", "#E69F00", "#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
 # So that a line which lies on another still shows.
 _STYLES = ("o-", "s--", "^:", "D-.")
 _LONGEST_LABEL = 48
 
 
-def as_svg(chart: Chart, order: list[str]) -> bytes:
-    """`order` gives each label the same colour in every chart."""
-    styles = dict(zip(order, zip(cycle(_COLOURS), cycle(_STYLES)), strict=False))
+def svg_of(draw: Callable[[Axes], None], inches: tuple[float, float]) -> bytes:
+    """In the house style. The same drawing gives the same bytes."""
     # Dollar signs in a model's name are not mathematics.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "uptrain"}):
-        figure = Figure(figsize=(5, 3.5), layout="constrained")
-        axes = figure.add_subplot(title=chart.title, xlabel=chart.x, ylabel=chart.y)
-        drawn = [(label, points) for label, points in chart.series if points]
-        lines = [
-            axes.plot(*zip(*points, strict=True), styles[label][1], color=styles[label][0], markersize=4)[0]
-            for label, points in drawn
-        ]
-        if chart.logarithmic:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(LogFormatter())
-            axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(2, 0.5)))
-        else:
-            top = chart.top or max(y for _, points in drawn for _, y in points) or 1
-            axes.set_ylim(-0.04 * top, 1.05 * top)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        figure = Figure(figsize=inches, layout="constrained")
+        axes = figure.add_subplot()
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        names = [label if len(label) <= _LONGEST_LABEL else f"…{label[-_LONGEST_LABEL:]}" for label, _ in drawn]
-        columns = 3 if max(map(len, names)) < 16 else 1
-        figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
+        draw(axes)
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None})
     return image.getvalue()
+
+
+def as_svg(chart: Chart, order: list[str]) -> bytes:
+    """`order` gives each label the same colour in every chart."""
+    return svg_of(partial(_draw_lines, chart, order), inches=(5, 3.5))
+
+
+def _draw_lines(chart: Chart, order: list[str], axes: Axes) -> None:
+    styles = dict(zip(order, zip(cycle(COLOURS), cycle(_STYLES)), strict=False))
+    axes.set(title=chart.title, xlabel=chart.x, ylabel=chart.y)
+    drawn = [(label, points) for label, points in chart.series if points]
+    lines = [
+        axes.plot(*zip(*points, strict=True), styles[label][1], color=styles[label][0], markersize=4)[0]
+        for label, points in drawn
+    ]
+    if chart.logarithmic:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(LogFormatter())
+        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(2, 0.5)))
+    else:
+        top = chart.top or max(y for _, points in drawn for _, y in points) or 1
+        axes.set_ylim(-0.04 * top, 1.05 * top)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    names = [label if len(label) <= _LONGEST_LABEL else f"…{label[-_LONGEST_LABEL:]}" for label, _ in drawn]
+    columns = 3 if max(map(len, names)) < 16 else 1
+    axes.figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
