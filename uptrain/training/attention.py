@@ -4,7 +4,6 @@ The flash-attn package takes the documents' boundaries. Without it, transformers
 so repeat K and V and lose the flash kernel. One causal call for each document needs neither.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,16 +22,12 @@ _MASKED_ATTENTION = "sdpa"
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@dataclass(frozen=True)
 class _Documents:
-    """As a bare list, the lengths would make torch.compile start again for each batch."""
+    """In a bare list or a dataclass, the lengths would make torch.compile start again for each batch."""
 
-    lengths: list[int]
-
-    @classmethod
-    def of(cls, positions: Tensor) -> "_Documents":
+    def __init__(self, positions: Tensor) -> None:
         starts = (positions == 0).nonzero()[:, 0]
-        return cls(starts.diff(append=starts.new_tensor([len(positions)])).tolist())
+        self.lengths: list[int] = starts.diff(append=starts.new_tensor([len(positions)])).tolist()
 
 
 def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedConfig) -> str:
@@ -65,7 +60,7 @@ def kernel_name(device: torch.device, dtype: torch.dtype, config: PreTrainedConf
 
 def boundary_arguments(positions: Tensor, attention: str) -> dict[str, Any]:
     """What the model must pass on to its attention, to keep the documents apart."""
-    documents = _Documents.of(positions)
+    documents = _Documents(positions)
     if attention == PACKED_ATTENTION:
         return {"documents": documents}
     boundaries, longest = positions.new_tensor([0, *documents.lengths]).cumsum(0).int(), max(documents.lengths)
@@ -85,7 +80,7 @@ def _packed_attention(
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    documents = documents or _Documents.of(others["position_ids"][0])  # StableLM passes on nothing else.
+    documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
     outputs = []
     # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
     pieces = (heads.to(value.dtype).split(documents.lengths, dim=2) for heads in (query, key, value))
