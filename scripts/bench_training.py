@@ -7,14 +7,15 @@ import argparse
 import gc
 import os
 import statistics
+import sys
 import tempfile
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
@@ -22,10 +23,10 @@ import numpy as np
 import torch
 import transformers
 from measuring import record, usage_of
+from shapes import CONFIGS, random_checkpoint
 from torch.nn import functional
 
-from uptrain.checkpoint.config import parse_config, skeleton
-from uptrain.checkpoint.location import Location
+from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data.mixture import Mixture
 from uptrain.data.parts import write_part
@@ -49,47 +50,28 @@ LEARNING_RATE = 1e-5
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama whose KV heads are cut to a quarter."""
+    """A model, whose KV heads are cut to a quarter, and a batch."""
 
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    vocabulary: int
-    tied: bool
+    config: dict[str, Any]
     weights: Weights
     rows: int
     length: int
 
-    def checkpoint(self, kv_heads: int) -> Checkpoint:
-        config = {
-            "model_type": "llama",
-            "num_hidden_layers": self.layers,
-            "hidden_size": self.hidden,
-            "intermediate_size": self.intermediate,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": kv_heads,
-            "vocab_size": self.vocabulary,
-            "tie_word_embeddings": self.tied,
-        }
-        shapes = {name: weight.shape for name, weight in skeleton(parse_config(config)).state_dict().items()}
-        if self.tied:
-            del shapes["lm_head.weight"]
-        tensors = {name: partial(random_weight, name, shape) for name, shape in shapes.items()}
-        return Checkpoint(Location("random", Path()), config, tensors, [])
+    def teacher(self) -> Checkpoint:
+        return random_checkpoint(self.config)
 
     def student(self) -> Checkpoint:
-        return self.checkpoint(self.heads // 4)
+        return random_checkpoint(self.config | {"num_key_value_heads": self.config["num_key_value_heads"] // 4})
 
     def token_ids(self) -> np.ndarray:
-        return np.random.default_rng(0).integers(self.vocabulary, size=(self.rows, self.length))
+        return np.random.default_rng(0).integers(self.config["vocab_size"], size=(self.rows, self.length))
 
 
 SHAPES = {
-    "SmolLM2-1.7B": Shape(24, 2048, 8192, 32, 49_152, tied=True, weights="all", rows=4, length=2048),
+    "SmolLM2-1.7B": Shape(CONFIGS["SmolLM2-1.7B"], "all", rows=4, length=2048),
     # All of its weights, with their gradients and moments, would not fit on one 80 GB card.
-    "Llama-2-7B": Shape(32, 4096, 11_008, 32, 32_000, tied=False, weights="attention", rows=2, length=2048),
-    "150k-vocabulary": Shape(4, 256, 1024, 4, 151_936, tied=True, weights="all", rows=4, length=512),
+    "Llama-2-7B": Shape(CONFIGS["Llama-2-7B"], "attention", rows=2, length=2048),
+    "150k-vocabulary": Shape(CONFIGS["150k-vocabulary"], "all", rows=4, length=512),
 }
 
 
@@ -100,11 +82,6 @@ class Run:
     kernel: str
     flops_over_peak: float = 0.0
     """The seconds that a step would take at the hardware's peak."""
-
-
-def random_weight(name: str, shape: torch.Size) -> torch.Tensor:
-    generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(name.encode()))
-    return (torch.randn(shape, generator=generator, device=DEVICE) * 0.02 + (len(shape) == 1)).bfloat16()
 
 
 def now() -> float:
@@ -122,7 +99,7 @@ def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = Fal
     options |= {"activation_checkpointing": "never", "learning_rate": LEARNING_RATE}
     settings = TrainSettings(model="random", out=folder, tokens=1, **options)
     launch, student = Launch(DEVICE), shape.student()
-    pair = load_pair(student, shape.checkpoint(shape.heads) if distill else None, settings, DTYPE, launch)
+    pair = load_pair(student, shape.teacher() if distill else None, settings, DTYPE, launch)
     trainer = Trainer(pair, corpus, settings, launch)
     losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
     flops = trainer.flops.of(corpus.batch(schedule.sequences(0)))
@@ -170,7 +147,7 @@ def with_transformers(shape: Shape, folder: Path) -> Run:
 
 
 def with_plain_distillation(shape: Shape, folder: Path) -> Run:
-    student, teacher = stock_model(shape.student(), shape.weights), stock_model(shape.checkpoint(shape.heads), None)
+    student, teacher = stock_model(shape.student(), shape.weights), stock_model(shape.teacher(), None)
     weights = [weight for weight in student.parameters() if weight.requires_grad]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
     ids = torch.from_numpy(shape.token_ids()).to(DEVICE)
@@ -233,11 +210,14 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="One layer and 32 tokens, with nothing recorded.")
     arguments = parser.parse_args()
     for name in arguments.shapes:
-        shape = replace(SHAPES[name], layers=1, rows=2, length=16) if arguments.rehearse else SHAPES[name]
-        figures = dict(compare(shape, arguments.compile))
+        shape = SHAPES[name]
         if arguments.rehearse:
-            print(name, figures)
-        else:
+            shape = replace(shape, config=shape.config | {"num_hidden_layers": 1}, rows=2, length=16)
+        figures = {}
+        for contender, found in compare(shape, arguments.compile):
+            print(name, contender, found, file=sys.stderr)
+            figures[contender] = found
+        if not arguments.rehearse:
             record("training", f"{name} on {torch.cuda.get_device_name() if on_gpu else 'a CPU'}", figures)
 
 

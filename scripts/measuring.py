@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 EVAL = Path(__file__).parents[1] / "eval"
 
@@ -51,9 +53,10 @@ def usage_of(process: int) -> Iterator[Usage]:
         watcher.join()
 
 
-def run_uptrain(*arguments: str | Path) -> Usage:
+def run_uptrain(*arguments: str | Path, stdout: Path | None = None) -> Usage:
     """Exits if the command fails."""
-    process = subprocess.Popen([sys.executable, "-m", "uptrain", *arguments])
+    with stdout.open("w") if stdout else nullcontext() as stream:
+        process = subprocess.Popen([sys.executable, "-m", "uptrain", *arguments], stdout=stream)
     with usage_of(process.pid) as usage:
         if process.wait():
             sys.exit(process.returncode)
@@ -66,6 +69,8 @@ def record(name: str, key: str, figures: dict[str, Any]) -> None:
     (model, *_) = re.findall(r"model name\s*: (.*)", cpu) or ["CPU"]
     cores = len(os.sched_getaffinity(0))
     hardware = f"{cores} core{'s' * (cores > 1)} of {model}, {'with' if 'bf16' in cpu else 'no'} bfloat16 instructions"
+    if torch.cuda.is_available():
+        hardware = f"{torch.cuda.get_device_name()} with torch {torch.__version__}, beside {cores} cores of {model}"
     file = EVAL / f"{name}.json"
     entries = json.loads(file.read_text()) if file.exists() else {}
     entries[key] = figures | {"hardware": hardware}

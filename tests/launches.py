@@ -1,4 +1,4 @@
-"""Real launches on the CPU."""
+"""Real launches, by default on the CPU."""
 
 import os
 import socket
@@ -11,11 +11,11 @@ SCRIPT = tiny.ROOT / "uptrain/train.py"
 ON_CPU = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def start(*command):
+def start(*command, environment=ON_CPU):
     return subprocess.Popen(
         [sys.executable, *map(str, command)],
         # With WANDB_SERVICE, a killed run would live on in this process's W&B service.
-        env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | ON_CPU,
+        env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} | environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -23,15 +23,19 @@ def start(*command):
     )
 
 
-def launch(launcher_options, *arguments, program=(SCRIPT,)):
-    return start("-m", "accelerate.commands.launch", *launcher_options, *program, *arguments)
+def launch(launcher_options, *arguments, program=(SCRIPT,), environment=ON_CPU):
+    return start("-m", "accelerate.commands.launch", *launcher_options, *program, *arguments, environment=environment)
 
 
 def two(config):
+    return with_config(config, 2)
+
+
+def with_config(config, processes):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
-    return ["--config_file", tiny.ROOT / f"recipes/accelerate/{config}.yaml", "--num_processes", 2, *address]
+    return ["--config_file", tiny.ROOT / f"recipes/accelerate/{config}.yaml", "--num_processes", processes, *address]
 
 
 def finish(process, status=0):

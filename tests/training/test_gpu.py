@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from tests import tiny
+from tests import launches, tiny
 from tests.training.runs import column, interrupt, run
 from uptrain.convert import convert
 from uptrain.data.store import TokenStore, write_store
@@ -46,3 +46,15 @@ def test_a_fit_and_an_interrupted_run_in_bfloat16_each_lower_the_divergence(corp
     assert f"on 1 {DEVICE.type} process, in bfloat16" in caplog.text
     assert after < 0.9 * before
     assert column(run(fitted, corpus, "from-fit", tokens=128), "held_out_kl")[0] < before
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="test_launch.py covers FSDP on CPUs")
+def test_fsdp_over_every_gpu_takes_the_course_of_a_plain_run(corpus, tmp_path):
+    source = tiny.save(tiny.model(tie_word_embeddings=True).bfloat16(), tmp_path / "source")
+    pooled = convert(ConvertSettings(model=source, groups=2, out="pooled")).out
+    options = f"--model {pooled} --data {corpus} --tokens 1280 --seq-len 32 --batch-tokens 128 --learning-rate 3e-3"
+    launcher = launches.with_config("fsdp", torch.cuda.device_count())
+    process = launches.launch(launcher, *options.split(), "--save-every", 5, "--out", "sharded", environment={})
+    assert f"with FSDP2 in {torch.cuda.device_count()} shards, in bfloat16" in launches.finish(process)
+    assert column(tmp_path / "sharded", "loss") == pytest.approx(column(run(pooled, corpus), "loss"), rel=2e-2)
+    assert (tiny.logits(tmp_path / "sharded") - tiny.logits(tmp_path / "out")).abs().mean() < 0.05
