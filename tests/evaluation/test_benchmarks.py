@@ -69,6 +69,14 @@ def test_one_fixed_answer_scores_its_share(name, answer, value, data_dir):
     assert benchmark(name, data_dir).score(Scripted(lambda _: answer)).value == pytest.approx(value)
 
 
+@tiny.needs_sandbox
+def test_humaneval_leaves_the_line_break_before_the_body_to_the_model(data_dir):
+    def like_smollm(prompt):
+        return "" if prompt.endswith("\n") else "\n" + RIGHT_ANSWERS["humaneval"](prompt)
+
+    assert benchmark("humaneval", data_dir).score(Scripted(like_smollm)).value == 1
+
+
 def test_a_limit_scores_the_sampled_questions(data_dir):
     sampled = benchmark("mmlu", data_dir, limit=5)
     score = sampled.score(Scripted(lambda _: "C"))

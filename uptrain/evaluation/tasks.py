@@ -29,12 +29,15 @@ def tasks_named(name: str, settings: EvalSettings) -> list[ConfigurableTask]:
     if name == "humaneval":
         sandbox = Sandbox(isolated=not settings.unsafe_no_sandbox)
         sandbox.require_working()
-        scoring = {
+        changes = {
+            # Many tokenizers join a line break to the indent after it. To their models, a prompt that ends in a bare
+            # line break says that the function is over, and every answer is empty.
+            "doc_to_text": "{{prompt.rstrip()}}",
             "filter_list": None,
             "metric_list": [{"metric": "pass@1", "aggregation": "mean", "higher_is_better": True}],
             "process_results": partial(_run_tests, sandbox),
         }
-        return [_stock("humaneval/humaneval.yaml", sets.humaneval(settings.data_dir), 0, **scoring)]
+        return [_stock("humaneval/humaneval.yaml", sets.humaneval(settings.data_dir), 0, **changes)]
     return _other(name, settings.unsafe_no_sandbox)
 
 
