@@ -1,7 +1,9 @@
 """The README's commands, as written but for the budget, in a folder where its model's name is a tiny model."""
 
+import json
 import re
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 from tests import launches, tiny
@@ -24,6 +26,13 @@ def test_the_commands_run_in_order(corpus, data_dir):
         else:
             launches.finish(launches.launch([], *arguments[2:], program=[tiny.ROOT / arguments[1]]))
     assert Path("comparison/report.html").exists() and Path("model.gguf").exists()
+
+
+def test_the_results_page_has_the_recorded_figures(monkeypatch):
+    monkeypatch.syspath_prepend(tiny.ROOT / "scripts")
+    page = (tiny.ROOT / "docs/results.md").read_text(encoding="utf-8")
+    recorded = json.loads((tiny.ROOT / "eval/recipes.json").read_text())
+    assert "| Perplexity |" in page and import_module("draw_results").with_tables(page, recorded) == page
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
