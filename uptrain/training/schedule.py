@@ -8,8 +8,6 @@ from uptrain.settings import TrainSettings
 
 _WARM_UP_SHARE = 0.1
 _SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
-# The default sequence length, by the fewest tokens in a batch that gets it.
-_LENGTH_FROM_BATCH = {16_384: 2048, 8192: 1024, 2048: 512, 0: 256}
 _USUAL_VALIDATIONS = 50
 _FEWEST_TOKENS_UNVALIDATED, _MOST_TOKENS_UNVALIDATED = 2**14, 2**22
 
@@ -28,7 +26,7 @@ class Schedule:
             _LARGEST_DEFAULT_BATCH, max(_SMALLEST_DEFAULT_BATCH, 2 ** int(math.log2(4 * math.sqrt(settings.budget))))
         )
         batch = settings.batch_tokens or usual_batch
-        seq_len = settings.seq_len or min(context, batch, _usual_length(batch))
+        seq_len = settings.seq_len or min(context, batch, 2048, max(256, min(512, batch // 4), batch // 8))
         if seq_len > context:
             raise UserError(f"--seq-len {seq_len} is more than the model's context of {context} tokens.")
         if settings.seq_len and settings.batch_tokens and settings.batch_tokens % seq_len:
@@ -68,7 +66,3 @@ class Schedule:
         """A linear warm-up, then a linear decay. Accelerate's own scheduler would step once per process."""
         warm_up = max(1, round(_WARM_UP_SHARE * self.steps))
         return min((step + 1) / warm_up, (self.steps - step) / (self.steps - warm_up + 1))
-
-
-def _usual_length(batch_tokens: int) -> int:
-    return next(length for least, length in _LENGTH_FROM_BATCH.items() if batch_tokens >= least)
