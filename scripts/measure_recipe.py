@@ -8,14 +8,13 @@ from typing import Any
 
 from measuring import record, run_uptrain
 
+from uptrain.convert.job import USABLE_PERPLEXITY_RATIO
 from uptrain.recipe import load_recipe
 from uptrain.report.results import ModelResult, Results
 from uptrain.serving.bench import Bench
 from uptrain.settings import ConvertSettings, EvalSettings
 
 WRITTEN_TASKS = ("gsm8k", "humaneval")
-# Over the original's. What such a model writes is noise, and it never stops early.
-NOISE_PERPLEXITY_RATIO = 10
 
 
 class Steps:
@@ -72,7 +71,8 @@ def main() -> None:
         figures[label]["decoding"]["original_tokens_per_second"] = before.tokens_per_second
 
     if written := [task for task in tasks if task in WRITTEN_TASKS]:
-        most = NOISE_PERPLEXITY_RATIO * results["original"].scores["perplexity"].value
+        # What an unusable model writes is noise, and it never stops early.
+        most = USABLE_PERPLEXITY_RATIO * results["original"].scores["perplexity"].value
         writers = {label: model for label, model in models.items() if results[label].scores["perplexity"].value < most}
         for label, result in steps.scored("written-scores", writers, written).items():
             figures[label]["scores"] |= summary(result)["scores"]

@@ -26,7 +26,7 @@ from uptrain.folders import require_disk_space, require_free, staged, working_on
 from uptrain.progress import log
 from uptrain.settings import SELF, ConvertSettings
 
-_USABLE_PERPLEXITY_RATIO = 10
+USABLE_PERPLEXITY_RATIO = 10
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Conversion:
             return f"{self.summary()}\nNo heads were merged. For a smaller cache, choose fewer --groups."
         if self.held_out_perplexity is None:
             advice = f"{unusable} (`--method fit` gives a far better start)."
-        elif self.held_out_perplexity[1] <= _USABLE_PERPLEXITY_RATIO * self.held_out_perplexity[0]:
+        elif self.held_out_perplexity[1] <= USABLE_PERPLEXITY_RATIO * self.held_out_perplexity[0]:
             advice = "Uptrain it to win back more of the original's quality."
         else:
             advice = f"{unusable}: the fit lost most of its quality."
