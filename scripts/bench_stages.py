@@ -1,17 +1,16 @@
 """Time decoding, training and the fit on a GPU, with random weights of a real shape, into eval/stages.json."""
 
 import argparse
-import gc
 import json
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from measuring import record
+from measuring import record, with_peak_gb
 from shapes import CONFIGS, save_random_model
 
 from uptrain.checkpoint.manifest import read_manifest
@@ -69,13 +68,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source = save_random_model(CONFIGS[SHAPE], Path(scratch, "original"))
         for name in arguments.only:
-            gc.collect()
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
             began = time.perf_counter()
-            figures = stages[name](CONFIGS[SHAPE], source)
-            figures["seconds"] = round(time.perf_counter() - began)
-            figures["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 1)
+            figures, peak_gb = with_peak_gb(partial(stages[name], CONFIGS[SHAPE], source))
+            figures |= {"seconds": round(time.perf_counter() - began), "peak_gb": peak_gb}
             record("stages", f"{name} on {device_name(best_device())}", figures)
 
 

@@ -4,7 +4,6 @@ Every contender gets the same random weights, batch and trained weights. Nothing
 """
 
 import argparse
-import gc
 import os
 import statistics
 import sys
@@ -22,7 +21,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 import numpy as np
 import torch
 import transformers
-from measuring import record, usage_of
+from measuring import record, with_peak_gb
 from shapes import CONFIGS, random_checkpoint
 from torch.nn import functional
 
@@ -171,13 +170,8 @@ def with_plain_distillation(shape: Shape, folder: Path) -> Run:
 def measured(contender: Callable[[Shape, Path], Run], shape: Shape) -> tuple[Run, float]:
     """The run, and its peak memory in GB."""
     torch.compiler.reset()
-    gc.collect()
-    if DEVICE.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    with tempfile.TemporaryDirectory() as folder, usage_of(os.getpid()) as usage:
-        run = contender(shape, Path(folder))
-    return run, torch.cuda.max_memory_allocated() / 1e9 if DEVICE.type == "cuda" else usage.anonymous_gb
+    with tempfile.TemporaryDirectory() as folder:
+        return with_peak_gb(partial(contender, shape, Path(folder)))
 
 
 def compare(shape: Shape, compiled: bool) -> Iterator[tuple[str, dict[str, object]]]:

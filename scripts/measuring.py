@@ -1,5 +1,6 @@
 """What the measurement scripts share. Linux only, because they read /proc."""
 
+import gc
 import json
 import os
 import re
@@ -7,15 +8,17 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 EVAL = Path(__file__).parents[1] / "eval"
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -51,6 +54,18 @@ def usage_of(process: int) -> Iterator[Usage]:
         usage.seconds = round(time.perf_counter() - began, 2)
         finished.set()
         watcher.join()
+
+
+def with_peak_gb(work: Callable[[], T]) -> tuple[T, float]:
+    """The work's result, and its peak memory: on the GPU if there is one, else this process's."""
+    gc.collect()
+    if not torch.cuda.is_available():
+        with usage_of(os.getpid()) as usage:
+            result = work()
+        return result, usage.anonymous_gb
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return work(), round(torch.cuda.max_memory_allocated() / 1e9, 2)
 
 
 def run_uptrain(*arguments: str | Path, stdout: Path | None = None) -> Usage:

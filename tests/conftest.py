@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tests import tiny
-from uptrain.convert import convert
+from tests.conversions import grouped
 from uptrain.progress import log
-from uptrain.settings import ConvertSettings
 
 # The models are so small that more threads only wait for each other.
 torch.set_num_threads(1)
@@ -35,7 +34,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def converted(source, tmp_path):
-    return convert(ConvertSettings(model=source, groups=2, out=tmp_path / "converted")).out
+    return grouped(source, 2, out=tmp_path / "converted")
 
 
 @pytest.fixture

@@ -4,14 +4,13 @@ import pytest
 import torch
 
 from tests import launches, tiny
+from tests.conversions import divergence, fit_briefly, grouped
 from tests.training.runs import column, run
-from uptrain.convert import convert
-from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.convert.fit.effort import Plan
 from uptrain.errors import UserError
 from uptrain.evaluation.cache_size import kv_values_per_token
 from uptrain.families import FAMILIES, HOSTS
 from uptrain.families.modelling import MODELLING_FILES
-from uptrain.settings import ConvertSettings
 
 VARIANTS = [*tiny.FAMILIES, *tiny.VARIANTS]
 CANNOT_WIDEN = {"olmo2", "olmoe", "phi3", "qwen3", "stablelm"} | {
@@ -27,20 +26,13 @@ def variant(request):
 
 @pytest.fixture
 def source(variant, tmp_path, monkeypatch):
-    monkeypatch.setitem(PLANS, "default", BRIEF)
-    monkeypatch.setattr("uptrain.convert.job._track", lambda *_: None)  # W&B takes longer than these fits.
+    fit_briefly(monkeypatch, BRIEF)
     return tiny.save(tiny.model(variant), tmp_path / "source")
 
 
-def converted(source, groups, out, **options):
-    return convert(ConvertSettings(model=source, groups=groups, out=out, **options)).out
-
-
-def divergence(folder, source):
-    """On text like the corpus's, but not from it."""
+def loss_on_new_text(folder, source):
     ids = torch.tensor(tiny.tokenizer()(" ".join(tiny.sentences(20, seed=9))).input_ids[:192]).view(6, 32)
-    predicted, wanted = (tiny.load(model)(ids).logits.log_softmax(-1) for model in (folder, source))
-    return (wanted.exp() * (wanted - predicted)).sum(-1).mean().item()
+    return divergence(folder, source, input_ids=ids)
 
 
 def test_every_family_is_here():
@@ -49,20 +41,18 @@ def test_every_family_is_here():
 
 
 def test_as_many_groups_as_heads_changes_no_logit(variant, source, corpus):
-    outputs = [converted(source, tiny.HEADS, "pooled")]
+    outputs = [grouped(source, tiny.HEADS, "pooled")]
     if variant in CANNOT_WIDEN:
         with pytest.raises(UserError, match=r"--widen .*(rules out|hidden size)"):
-            converted(source, tiny.HEADS, "wide", calibration=corpus, widen=2)
-    outputs.append(
-        converted(source, tiny.HEADS, "fitted", calibration=corpus, widen=1 if variant in CANNOT_WIDEN else 2)
-    )
+            grouped(source, tiny.HEADS, "wide", calibration=corpus, widen=2)
+    outputs.append(grouped(source, tiny.HEADS, "fitted", calibration=corpus, widen=1 if variant in CANNOT_WIDEN else 2))
     for out in outputs:
         torch.testing.assert_close(tiny.logits(out), tiny.logits(source), atol=2e-3, rtol=0)
 
 
 def test_half_the_groups_halve_the_cache_and_generate_as_without_one(variant, source, corpus):
-    pooled, fitted = converted(source, 2, "pooled"), converted(source, 2, "fitted", calibration=corpus)
-    assert divergence(fitted, source) < divergence(pooled, source)
+    pooled, fitted = grouped(source, 2, "pooled"), grouped(source, 2, "fitted", calibration=corpus)
+    assert loss_on_new_text(fitted, source) < loss_on_new_text(pooled, source)
     model = tiny.load(fitted)
     assert 2 * kv_values_per_token(model) == kv_values_per_token(tiny.load(source))
     if variant.partition("-")[0] not in HOSTS:
@@ -86,22 +76,22 @@ def test_equal_heads_are_found_and_merged_with_their_norms_without_loss(variant,
                 weight.data = named[f"k_layernorm.norms.{int(name.split('.')[2]) % 2}.weight"].data.clone()
             elif name.startswith(("k_", "v_")) and weight.numel() > tiny.HEAD_DIM:
                 weight.data.view(2, -1)[1] = weight.data.view(2, -1)[0]
-    fitted = converted(tiny.save(model, source), 2, "fitted", calibration=corpus)
+    fitted = grouped(tiny.save(model, source), 2, "fitted", calibration=corpus)
     torch.testing.assert_close(tiny.logits(fitted), tiny.logits(model), atol=2e-3, rtol=0)
 
 
 def test_a_few_steps_of_training_lower_the_loss_as_transformers_measures_it(source, corpus):
-    pooled = converted(source, 2, "pooled")
+    pooled = grouped(source, 2, "pooled")
     trained = run(pooled, corpus, tokens=768)
     before, after = column(trained, "held_out_kl")
-    assert after < before and divergence(trained, source) < divergence(pooled, source)
+    assert after < before and loss_on_new_text(trained, source) < loss_on_new_text(pooled, source)
     assert tiny.weights(trained).keys() == tiny.weights(pooled).keys()
 
 
 @pytest.mark.parametrize("variant", ["bloom", "mpt"])
 def test_alibi_is_exact_for_an_odd_number_of_heads_far_into_a_text(variant, tmp_path):
     model = tiny.model(variant, num_attention_heads=6, hidden_size=48, max_seq_len=600)
-    pooled = converted(tiny.save(model, tmp_path / "source"), 6, "pooled")
+    pooled = grouped(tiny.save(model, tmp_path / "source"), 6, "pooled")
     torch.testing.assert_close(tiny.logits(pooled, 600), tiny.logits(model, 600), atol=2e-3, rtol=0)
 
 
@@ -112,7 +102,7 @@ def test_slopes_follow_their_heads_into_new_groups(source, corpus):
         for fused in block.self_attention.query_key_value.parameters():
             heads = fused.data.view(2, 2, 3, -1)
             heads[1, :, 1:] = heads[0, :, 1:]
-    fitted = converted(tiny.save(model, source), 2, "fitted", calibration=corpus)
+    fitted = grouped(tiny.save(model, source), 2, "fitted", calibration=corpus)
     torch.testing.assert_close(tiny.logits(fitted), tiny.logits(model), atol=2e-3, rtol=0)
 
 
@@ -129,7 +119,7 @@ for folder, auto in (("decoder", "AutoModelForCausalLM"), ("t5", "AutoModelForSe
 def test_a_modelling_file_runs_without_uptrain_and_uptrain_never_runs_a_checkpoints_own(corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     models = {"decoder": tiny.model("gpt2"), "t5": tiny.t5()}
-    outputs = [converted(tiny.save(model, tmp_path / f"{name}-source"), 2, name) for name, model in models.items()]
+    outputs = [grouped(tiny.save(model, tmp_path / f"{name}-source"), 2, name) for name, model in models.items()]
     launches.finish(launches.start("-c", WITHOUT_UPTRAIN))
     for out in outputs:
         expected = tiny.load(out).generate(**tiny.tokenizer()("a cat", return_tensors="pt"), max_new_tokens=8)

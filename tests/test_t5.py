@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests import launches, tiny
+from tests.conversions import divergence, fit_briefly, grouped
 from tests.training.runs import column, run
 from uptrain.convert import convert
-from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.convert.fit.effort import Plan
 from uptrain.data.spans import SpanCorruption
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
@@ -18,27 +19,21 @@ IDS = torch.randint(1, 200, (2, 9), generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(params=["tied", "untied"])
 def source(request, tmp_path, monkeypatch):
-    monkeypatch.setitem(PLANS, "default", Plan(48, 2, 3, 0, 2, 2, 6))
-    monkeypatch.setattr("uptrain.convert.job._track", lambda *_: None)
+    fit_briefly(monkeypatch, Plan(48, 2, 3, 0, 2, 2, 6))
     return tiny.save(tiny.t5(untied=request.param == "untied"), tmp_path / "source")
-
-
-def converted(source, groups, out, **options):
-    return convert(ConvertSettings(model=source, groups=groups, out=out, **options)).out
 
 
 def corruption(model):
     return SpanCorruption(tiny.tokenizer(), model.config)
 
 
-def divergence(folder, source):
+def loss_on_new_text(folder, source):
     batch = corruption(tiny.load(source))([tiny.tokenizer()(" ".join(tiny.sentences(9, seed=9))).input_ids])
-    predicted, wanted = (tiny.load(model)(**batch.inputs).logits.log_softmax(-1) for model in (folder, source))
-    return (wanted.exp() * (wanted - predicted)).sum(-1).mean().item()
+    return divergence(folder, source, **batch.inputs)
 
 
 def test_as_many_groups_as_heads_changes_no_logit(source, corpus):
-    for out in (converted(source, 4, "pooled"), converted(source, 4, "fitted", calibration=corpus)):
+    for out in (grouped(source, 4, "pooled"), grouped(source, 4, "fitted", calibration=corpus)):
         torch.testing.assert_close(tiny.logits(out), tiny.logits(source), atol=2e-3, rtol=0)
 
 
@@ -48,8 +43,8 @@ def test_the_parameter_counts_are_those_of_the_loaded_models(source):
 
 
 def test_both_caches_halve_the_encoder_stays_and_generation_is_right(source, corpus):
-    pooled, fitted = converted(source, 2, "pooled"), converted(source, 2, "fitted", calibration=corpus)
-    assert divergence(fitted, source) < divergence(pooled, source)
+    pooled, fitted = grouped(source, 2, "pooled"), grouped(source, 2, "fitted", calibration=corpus)
+    assert loss_on_new_text(fitted, source) < loss_on_new_text(pooled, source)
     before, after = tiny.weights(source), tiny.weights(fitted)
     assert all(torch.equal(after[name], tensor) for name, tensor in before.items() if "decoder.block" not in name)
 
@@ -65,16 +60,18 @@ def test_both_caches_halve_the_encoder_stays_and_generation_is_right(source, cor
 
 @pytest.mark.parametrize("options", [{}, {"weights": "lora"}, {"loss": "ce"}])
 def test_training_lowers_the_loss(source, corpus, options):
-    pooled = converted(source, 2, "pooled")
+    pooled = grouped(source, 2, "pooled")
     trained = run(pooled, corpus, **options)
     before, after = column(trained, "held_out_loss" if "loss" in options else "held_out_kl")
-    assert after < before and ("loss" in options or divergence(trained, source) < divergence(pooled, source))
+    assert after < before and (
+        "loss" in options or loss_on_new_text(trained, source) < loss_on_new_text(pooled, source)
+    )
     assert tiny.weights(trained).keys() == tiny.weights(pooled).keys()
 
 
 @pytest.mark.parametrize("source", ["tied"], indirect=True)
 def test_two_sharded_processes_agree_with_one(source, corpus):
-    pooled = converted(source, 2, "pooled")
+    pooled = grouped(source, 2, "pooled")
     options = "--tokens 512 --seq-len 32 --batch-tokens 128 --learning-rate 3e-3 --out sharded"
     launches.finish(launches.launch(launches.two("fsdp"), "--model", pooled, "--data", corpus, *options.split()))
     alone = run(pooled, corpus, tokens=512)
@@ -100,7 +97,7 @@ def test_putting_the_spans_back_restores_the_text(length):
 
 
 def test_eval_scores_span_corruption_and_lm_evals_tasks(source, data_dir):
-    models, tasks = [source, converted(source, 2, "pooled")], "perplexity,kl,mmlu,gsm8k"
+    models, tasks = [source, grouped(source, 2, "pooled")], "perplexity,kl,mmlu,gsm8k"
     results = evaluate(EvalSettings(models=models, tasks=tasks, windows=1, limit=1, data_dir=data_dir, out="eval"))
     text = (data_dir / "wikitext2/wiki.test.raw").read_text()
     batch = corruption(tiny.load(source))([tiny.tokenizer()(text).input_ids[:64]])
@@ -113,8 +110,8 @@ def test_eval_scores_span_corruption_and_lm_evals_tasks(source, data_dir):
 
 def test_what_t5_cannot_do_is_refused_with_the_reason(source, corpus):
     with pytest.raises(UserError, match="rules out wider heads"):
-        converted(source, 2, "wide", calibration=corpus, widen=2)
+        grouped(source, 2, "wide", calibration=corpus, widen=2)
     with pytest.raises(UserError, match="writes no free text"):
-        converted(source, 2, "fitted", method="fit")
+        grouped(source, 2, "fitted", method="fit")
     with pytest.raises(UserError, match="writes no free text"):
-        run(converted(source, 2, "pooled"), "self")
+        run(grouped(source, 2, "pooled"), "self")

@@ -1,4 +1,3 @@
-import json
 import signal
 import subprocess
 import sys
@@ -8,12 +7,13 @@ import pytest
 import torch
 
 from tests import tiny
-from uptrain.convert import convert
+from tests.conversions import divergence, fit_briefly, grouped
+from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert.fit.effort import PLANS, Plan, plan_for
 from uptrain.convert.fit.refit import refit_output
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
-from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
+from uptrain.settings import EvalSettings, TrainSettings
 from uptrain.training import train
 
 SMALL = Plan(
@@ -30,20 +30,14 @@ SCALED_ROPE = {
 @pytest.fixture
 def fit(corpus, tmp_path, monkeypatch):
     def run(source, groups, plan=SMALL, out="out", **options):
-        monkeypatch.setitem(PLANS, "default", plan)
-        options = {"calibration": corpus} | options
-        return convert(ConvertSettings(model=source, groups=groups, out=tmp_path / out, **options)).out
+        fit_briefly(monkeypatch, plan)
+        return grouped(source, groups, tmp_path / out, **{"calibration": corpus} | options)
 
     return run
 
 
 def results_of(folder):
-    return json.loads((folder / "uptrain.json").read_text())["stages"][-1]["results"]
-
-
-def divergence(folder, source):
-    predicted, wanted = (tiny.logits(model).log_softmax(-1) for model in (folder, source))
-    return (wanted.exp() * (wanted - predicted)).sum(-1).mean().item()
+    return read_manifest(folder).stages[-1].results
 
 
 def assert_lossless(folder, source):
@@ -98,7 +92,7 @@ def test_rotated_and_rescaled_copies_merge_without_loss_wherever_they_sit(family
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_each_pass_and_widening_help(family, fit, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source", bos=family == "llama")
-    pooled = convert(ConvertSettings(model=source, groups=2)).out
+    pooled = grouped(source, 2)
     assert divergence(fit(source, 2, CLOSED_FORM, "closed"), source) < divergence(pooled, source)
     closed, refined = results_of(tmp_path / "closed"), results_of(fit(source, 2))
     assert refined["held_out_kl"]["model"] < refined["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
@@ -116,7 +110,7 @@ def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
     out = fit(source, 2)
     assert results_of(out)["kept"] == "blocks"
     assert [layer["kept"] for layer in results_of(out)["layers"]] == ["closed form"] * tiny.LAYERS
-    assert divergence(out, source) < divergence(convert(ConvertSettings(model=source, groups=2)).out, source)
+    assert divergence(out, source) < divergence(grouped(source, 2), source)
 
 
 def test_a_stray_huge_activation_does_not_spoil_the_refit(source, fit, monkeypatch):

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.conversions import fit_briefly, grouped
 from uptrain.checkpoint.manifest import read_manifest
-from uptrain.convert import convert
-from uptrain.convert.fit.effort import PLANS, Plan
-from uptrain.settings import ConvertSettings
+from uptrain.convert.fit.effort import Plan
 
 
 @pytest.mark.parametrize(("has_a_sink", "tolerance"), [(True, 100), (True, 0), (False, 100)])
@@ -13,14 +12,13 @@ def test_first_tokens_that_a_fit_loses_are_restored_unless_that_costs_too_much(
     has_a_sink, tolerance, source, corpus, monkeypatch
 ):
     """No random model has a sink, so this one is said to have one, and a few tokens count as lost."""
-    monkeypatch.setitem(PLANS, "default", Plan(48, 1, 3, 0, 1, 0, 0, first_tokens=6))
-    monkeypatch.setattr("uptrain.convert.job._track", lambda *_: None)
+    fit_briefly(monkeypatch, Plan(48, 1, 3, 0, 1, 0, 0, first_tokens=6))
     monkeypatch.setattr("uptrain.convert.fit.sink._LOST_ERROR", 0.1)
     monkeypatch.setattr("uptrain.convert.fit.sink._SHAKY_ERROR", 0.05)
     monkeypatch.setattr("uptrain.convert.fit.job._MOST_KL_AFTER_SINK_REPAIR", tolerance)
     if has_a_sink:
         monkeypatch.setattr("uptrain.convert.fit.sink._sink_depth", lambda *_: 1)
-    out = convert(ConvertSettings(model=source, groups=2, calibration=corpus)).out
+    out = grouped(source, 2, calibration=corpus)
     lost = read_manifest(out).stages[0].results["lost_first_tokens"]
 
     tokens = torch.arange(tiny.VOCABULARY)[:, None]

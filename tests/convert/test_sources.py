@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from tests import tiny
-from uptrain.convert import convert
+from tests.conversions import grouped
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
-from uptrain.settings import ConvertSettings, EvalSettings
+from uptrain.settings import EvalSettings
 
 
 def taken(folder):
@@ -54,7 +54,7 @@ FORMS = {
 def test_another_form_converts_to_the_same_weights(form, source, converted, tmp_path):
     folder = source.rename(tmp_path / "modèle à part")
     FORMS[form](folder)
-    out = convert(ConvertSettings(model=folder, groups=2)).out
+    out = grouped(folder, 2)
     tiny.assert_same_weights(out, converted)
     assert {file.name for file in out.iterdir()} == {file.name for file in converted.iterdir()}
     assert not any(file.is_symlink() for file in out.iterdir())
@@ -64,7 +64,7 @@ def test_pickled_weights_with_tied_embeddings_convert_and_evaluate(corpus, tmp_p
     model = tiny.model(tie_word_embeddings=True)
     taken(source := tiny.save(model, tmp_path / "source"))
     torch.save(model.state_dict(), source / "pytorch_model.bin")
-    same = convert(ConvertSettings(model=source, groups=tiny.HEADS)).out
+    same = grouped(source, tiny.HEADS)
     results = evaluate(EvalSettings(models=[source, same], tasks="kl", text=corpus, windows=2, out="eval"))
     assert results.models[1].scores["kl"].value == pytest.approx(0, abs=1e-6)
 
@@ -77,5 +77,5 @@ class LeavesAMark:
 def test_code_in_a_pickle_never_runs(source):
     torch.save(taken(source) | {"extra": LeavesAMark()}, source / "pytorch_model.bin")
     with pytest.raises(UserError, match="never runs pickled code"):
-        convert(ConvertSettings(model=source, groups=2))
+        grouped(source, 2)
     assert not Path("mark").exists()

@@ -4,16 +4,15 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.conversions import grouped
 from uptrain.cli import main
-from uptrain.convert import convert
 from uptrain.serving.decoding import Decoder
-from uptrain.settings import ConvertSettings
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "nemotron", "gpt2", "bloom"])
 def test_the_timed_decoding_gives_the_models_own_logits(family, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source")
-    model = tiny.load(convert(ConvertSettings(model=source, groups=2, out="converted")).out)
+    model = tiny.load(grouped(source, 2, out="converted"))
     ids = torch.randint(tiny.VOCABULARY, (3, 28), generator=torch.Generator().manual_seed(0))
     decoder = Decoder(model, ids[:, :20], context=28, steps=8)
     decoded = torch.stack([decoder.step(column) for column in ids[:, 20:].split(1, dim=1)], dim=1)

@@ -14,10 +14,9 @@ import torch
 from transformers import AutoTokenizer
 
 from tests import tiny
+from tests.conversions import fit_briefly, grouped
 from uptrain.cli import main
-from uptrain.convert import convert
-from uptrain.convert.fit.effort import PLANS, Plan
-from uptrain.settings import ConvertSettings
+from uptrain.convert.fit.effort import Plan
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not installed")
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -37,9 +36,8 @@ def llama_cpp(program, *arguments):
 
 @pytest.fixture
 def widened(corpus, monkeypatch):
-    monkeypatch.setitem(PLANS, "default", Plan(48, 1, 2, 0, 1, 0, 0))
-    monkeypatch.setattr("uptrain.convert.job._track", lambda *_: None)
-    return lambda model: convert(ConvertSettings(model=model, groups=2, widen=2, calibration=corpus, out="wide")).out
+    fit_briefly(monkeypatch, Plan(48, 1, 2, 0, 1, 0, 0))
+    return lambda model: grouped(model, 2, widen=2, calibration=corpus, out="wide")
 
 
 @pytest.fixture

@@ -6,11 +6,10 @@ import torch
 from transformers import LlamaConfig
 
 from tests import launches, tiny
+from tests.conversions import grouped
 from tests.training.runs import column, interrupt, run
-from uptrain.convert import convert
 from uptrain.data.store import TokenStore, write_store
 from uptrain.hardware import best_device
-from uptrain.settings import ConvertSettings
 from uptrain.training.attention import best_attention, kernel_name
 from uptrain.training.losses import Predictions
 
@@ -38,8 +37,8 @@ def test_packed_documents_stay_apart_in_bfloat16(family, tmp_path):
 def test_a_fit_and_an_interrupted_run_in_bfloat16_each_lower_the_divergence(corpus, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("uptrain.training.precision.has_fast_bfloat16", lambda device: True)
     source = tiny.save(tiny.model().bfloat16(), tmp_path / "source")
-    pooled = convert(ConvertSettings(model=source, groups=2, out="pooled")).out
-    fitted = convert(ConvertSettings(model=source, groups=2, calibration=corpus, effort="quick", out="fitted")).out
+    pooled = grouped(source, 2, out="pooled")
+    fitted = grouped(source, 2, calibration=corpus, effort="quick", out="fitted")
     options = {"save_every": 3, "activation_checkpointing": "always"}
     interrupt(monkeypatch, 7, pooled, corpus, **options)
     before, after = column(run(pooled, corpus, **options), "held_out_kl")
@@ -51,7 +50,7 @@ def test_a_fit_and_an_interrupted_run_in_bfloat16_each_lower_the_divergence(corp
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="test_launch.py covers FSDP on CPUs")
 def test_fsdp_over_every_gpu_takes_the_course_of_a_plain_run(corpus, tmp_path):
     source = tiny.save(tiny.model(tie_word_embeddings=True).bfloat16(), tmp_path / "source")
-    pooled = convert(ConvertSettings(model=source, groups=2, out="pooled")).out
+    pooled = grouped(source, 2, out="pooled")
     options = f"--model {pooled} --data {corpus} --tokens 1280 --seq-len 32 --batch-tokens 128 --learning-rate 3e-3"
     launcher = launches.with_config("fsdp", torch.cuda.device_count())
     process = launches.launch(launcher, *options.split(), "--save-every", 5, "--out", "sharded", environment={})

@@ -7,15 +7,14 @@ import psutil
 import pytest
 
 from tests import tiny
+from tests.conversions import grouped
 from tests.launches import finish, launch, start, two
 from tests.training.runs import column
 from uptrain.cli import main
-from uptrain.convert import convert
 from uptrain.errors import UserError
 from uptrain.hardware import best_device, has_fast_bfloat16
 from uptrain.launch import join_processes
 from uptrain.report.metrics import read_metrics
-from uptrain.settings import ConvertSettings
 
 STEPS = 30
 ROUNDING = 2e-2 if has_fast_bfloat16(best_device()) else 1e-3
@@ -26,7 +25,7 @@ def options(tmp_path_factory):
     """Tied embeddings that train; 3 sequences a step, which 2 processes can't share evenly; about 8 steps an epoch."""
     folder = tmp_path_factory.mktemp("launches")
     source = tiny.save(tiny.model(tie_word_embeddings=True), folder / "source")
-    model = convert(ConvertSettings(model=source, groups=2, out=folder / "converted")).out
+    model = grouped(source, 2, out=folder / "converted")
     data = tiny.write_jsonl(folder / "data.jsonl", [{"text": text} for text in tiny.sentences(37)])
     sizes = f"--tokens {96 * STEPS} --seq-len 32 --batch-tokens 96 --micro-batch-tokens 32 --save-every 5"
     return ["--model", str(model), "--data", str(data), "--weights", "all", *sizes.split()]

@@ -3,12 +3,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests import tiny
+from tests.conversions import grouped
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import hosted, open_checkpoint
-from uptrain.convert import convert
 from uptrain.data.store import Packed
 from uptrain.launch import Launch
-from uptrain.settings import ConvertSettings, TrainSettings
+from uptrain.settings import TrainSettings
 from uptrain.training.loading import load_pair
 from uptrain.training.losses import Predictions
 from uptrain.training.precision import rounding_cost
@@ -37,7 +37,7 @@ def unshared(pair):
 @pytest.mark.parametrize("tied", [False, True])
 def test_both_models_predict_what_transformers_does(family, tied, tmp_path):
     source = tiny.save(tiny.model(family, tie_word_embeddings=tied), tmp_path / "source")
-    converted = convert(ConvertSettings(model=source, groups=2)).out
+    converted = grouped(source, 2)
     pair = pair_of(converted, source, "lora")
     for model, folder in ((pair.student, converted), (pair.teacher, source)):
         predicted = Predictions.of(model, BATCH).log_probabilities(slice(None))
@@ -65,7 +65,7 @@ def test_a_teacher_with_other_weights_shares_none(converted, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "phi"])
 def test_mixed_precision_keeps_float32_masters_and_nearly_the_same_gradient(family, weights, tmp_path):
     source = tiny.save(tiny.model(family).bfloat16(), tmp_path / "source")
-    converted, gradients = convert(ConvertSettings(model=source, groups=2)).out, []
+    converted, gradients = grouped(source, 2), []
     for dtype in (torch.float32, torch.bfloat16):
         pair = pair_of(converted, source, weights, dtype)
         trained = [weight for weight in pair.parameters() if weight.requires_grad]

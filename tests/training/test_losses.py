@@ -4,9 +4,8 @@ import torch
 from torch.nn import functional
 
 from tests import tiny
-from uptrain.convert import convert
+from tests.conversions import grouped
 from uptrain.data.store import TokenStore, write_store
-from uptrain.settings import ConvertSettings
 from uptrain.training import losses
 from uptrain.training.attention import PACKED_ATTENTION
 from uptrain.training.losses import Predictions
@@ -31,7 +30,7 @@ def separate_logits(model):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.VARIANTS])
 def test_packed_documents_give_the_logits_of_separate_ones(family, batch, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source")
-    model = tiny.load(convert(ConvertSettings(model=source, groups=2, out="converted")).out)
+    model = tiny.load(grouped(source, 2, out="converted"))
     expected = separate_logits(model).log_softmax(-1)
     torch.testing.assert_close(Predictions.of(model, batch).log_probabilities(slice(None)), expected, atol=1e-4, rtol=0)
 

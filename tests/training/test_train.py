@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from tests import tiny
+from tests.conversions import grouped
 from tests.training.runs import column, run
-from uptrain.convert import convert
 from uptrain.errors import UserError
 from uptrain.report.metrics import read_metrics
-from uptrain.settings import ConvertSettings, TrainSettings
+from uptrain.settings import TrainSettings
 from uptrain.training.optimizer import usual_learning_rate
 from uptrain.training.schedule import Schedule
 
@@ -22,7 +22,7 @@ from uptrain.training.schedule import Schedule
 @pytest.mark.parametrize("family", ["qwen2", "gpt_neox"])
 def test_training_lowers_the_held_out_loss(family, loss, measure, corpus, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source")
-    first, *_, last = read_metrics(run(convert(ConvertSettings(model=source, groups=1)).out, corpus, loss=loss))
+    first, *_, last = read_metrics(run(grouped(source, 1), corpus, loss=loss))
     assert last[measure] < 0.9 * first[measure]
     assert last["tokens"] == 1280
 
@@ -57,7 +57,7 @@ def test_the_output_keeps_config_side_files_dtype_and_tied_embeddings(stored_twi
         stored = tiny.weights(source)
         save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, "both", {"format": "pt"})
         shutil.move("both", source / "model.safetensors")
-    converted = convert(ConvertSettings(model=source, groups=2)).out
+    converted = grouped(source, 2)
     out = run(converted, corpus, loss="ce")
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         assert (out / name).read_bytes() == (converted / name).read_bytes()
