@@ -34,7 +34,8 @@ def speed_in_words(timed: dict[str, float] | None) -> str:
     if timed is None:
         return ""
     before, after = timed["original_tokens_per_second"], timed["tokens_per_second"]
-    return f"{before:.2f} → {after:.2f} ({after / before:.2f}×)"
+    style = ".2f" if before < 10 else ".1f"
+    return f"{before:{style}} → {after:{style}} ({after / before:.2f}×)"
 
 
 def table(run: Run) -> str:

@@ -3,12 +3,14 @@
 import argparse
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
 from measuring import record, run_uptrain
 
 from uptrain.convert.job import USABLE_PERPLEXITY_RATIO
+from uptrain.folders import differences
 from uptrain.recipe import load_recipe
 from uptrain.report.results import ModelResult, Results
 from uptrain.serving.bench import Bench
@@ -32,8 +34,19 @@ class Steps:
             note.write_text(json.dumps({"command": line, "minutes": round(usage.seconds / 60, 1)}))
         return output
 
-    def scored(self, name: str, models: dict[str, str | Path], tasks: list[str]) -> dict[str, ModelResult]:
+    def require_unchanged(self, settings: dict[str, Any]) -> None:
+        """Finished steps are skipped, so they have to be from these settings."""
+        file = self.out / "settings.json"
+        if file.exists() and (changed := differences(json.loads(file.read_text()), settings)):
+            sys.exit(f"{self.out} is from other settings, so give a new folder: {'; '.join(changed)}.")
+        self.out.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+
+    def scored(
+        self, name: str, models: dict[str, str | Path], tasks: list[str], limit: str | None = None
+    ) -> dict[str, ModelResult]:
         options = ["--tasks", ",".join(tasks), "--data-dir", self.data_dir, "--cache-dir", self.out / "answers"]
+        options += ["--limit", limit] if limit else []
         return dict(zip(models, Results.read(self.run(name, "eval", *models.values(), *options)).models, strict=True))
 
     def notes(self) -> dict[str, Any]:
@@ -52,16 +65,18 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="Holds corpus/ and the sets.")
     parser.add_argument("recipe")
     parser.add_argument("out", type=Path, help="Keeps the checkpoints and answers.")
+    parser.add_argument("--limit", help="In place of the recipe's, for the tasks without long written answers.")
     arguments = parser.parse_args()
     recipe, corpus = load_recipe(arguments.recipe), arguments.data_dir.resolve() / "corpus"
     steps = Steps(arguments.recipe, corpus.parent, arguments.out.resolve())
+    steps.require_unchanged(recipe.content | {"limit": arguments.limit})
     original, tasks = recipe.settings(ConvertSettings).model, recipe.settings(EvalSettings).tasks
 
     fitted = steps.run("fitted", "convert", "--calibration", corpus)
     uptrained = steps.run("uptrained", "train", "--model", fitted, "--data", corpus)
     pooled = steps.run("pooled", "convert", "--method", "mean")
     models = {"original": original, "mean-pooled": pooled, "fitted": fitted, "uptrained": uptrained}
-    results = steps.scored("scores", models, [task for task in tasks if task not in WRITTEN_TASKS])
+    results = steps.scored("scores", models, [task for task in tasks if task not in WRITTEN_TASKS], arguments.limit)
     figures = {label: summary(result) for label, result in results.items()}
 
     for label in list(models)[1:] if recipe.section("bench") else []:
