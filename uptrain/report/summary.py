@@ -37,9 +37,9 @@ def headline(results: Results) -> str:
     if last is first:
         return f"{first.label} caches {first.kv_bytes_per_token:,} bytes a token."
     kept = [
-        f"{score.change.retention:.0%} of {title_of(task)}"
+        f"{change.retention:.0%} of {title_of(task)}{' (within noise)' * (change.verdict == 'within noise')}"
         for task, score in last.scores.items()
-        if score.change and score.change.retention is not None and score.higher_is_better
+        if (change := score.change) and change.retention is not None and score.higher_is_better
     ]
     clauses = [f"{last.label} has a KV cache {cache_in_words(first, last)}"]
     clauses += [f"keeps {', '.join(kept)}"] if kept else []
