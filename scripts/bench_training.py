@@ -31,7 +31,7 @@ from uptrain.data.mixture import Mixture
 from uptrain.data.parts import write_part
 from uptrain.data.store import write_store
 from uptrain.families import family_of
-from uptrain.hardware import best_device, has_fast_bfloat16
+from uptrain.hardware import best_device, device_name, has_fast_bfloat16
 from uptrain.launch import Launch
 from uptrain.settings import TrainSettings, Weights
 from uptrain.training.attention import kernel_name
@@ -212,7 +212,7 @@ def main() -> None:
             print(name, contender, found, file=sys.stderr)
             figures[contender] = found
         if not arguments.rehearse:
-            record("training", f"{name} on {torch.cuda.get_device_name() if on_gpu else 'a CPU'}", figures)
+            record("training", f"{name} on {device_name(DEVICE) if on_gpu else 'a CPU'}", figures)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,10 @@ def scoring_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{threads} CPU thread{'s' * (threads > 1)}"
 
 
 def free_memory(device: torch.device) -> int:
