@@ -54,8 +54,9 @@ def test_an_equal_score_with_many_flips_is_within_noise():
     assert "within noise" in str(results) and results.models[1].scores["mmlu"].change.flipped == 0.8
 
 
-def test_the_headline_says_when_the_sample_is_too_small_to_show_its_loss():
-    assert "keeps 88% of MMLU (within noise)." in str(compared([1] * 8, [1] * 7 + [0])).splitlines()[0]
+@pytest.mark.parametrize(("right", "words"), [(19, "95% of MMLU (within noise)"), (5, "25% of MMLU (at chance)")])
+def test_the_headline_says_when_a_kept_share_is_noise_or_guessing(right, words):
+    assert words in str(compared([1] * 20, [1] * right + [0] * (20 - right))).splitlines()[0]
 
 
 @pytest.mark.parametrize(("right", "chance", "words"), [(27, 0.25, "both at chance"), (0, 0, "both score zero")])

@@ -37,15 +37,22 @@ def headline(results: Results) -> str:
     if last is first:
         return f"{first.label} caches {first.kv_bytes_per_token:,} bytes a token."
     kept = [
-        f"{change.retention:.0%} of {title_of(task)}{' (within noise)' * (change.verdict == 'within noise')}"
+        f"{score.change.retention:.0%} of {title_of(task)}{_caveat(score)}"
         for task, score in last.scores.items()
-        if (change := score.change) and change.retention is not None and score.higher_is_better
+        if score.change and score.change.retention is not None and score.higher_is_better
     ]
     clauses = [f"{last.label} has a KV cache {cache_in_words(first, last)}"]
     clauses += [f"keeps {', '.join(kept)}"] if kept else []
     if perplexity := last.scores.get("perplexity"):
         clauses.append(f"takes perplexity from {first.scores['perplexity']} to {perplexity}")
     return f"{', '.join(clauses[:-1])}{', and ' * (len(clauses) > 1)}{clauses[-1]}."
+
+
+def _caveat(score: Score) -> str:
+    """A share alone can mislead: guessing keeps half of an MMLU score of 50%."""
+    if score.at_chance and score.chance:
+        return " (at chance)"
+    return " (within noise)" if score.change and score.change.verdict == "within noise" else ""
 
 
 def cache_in_words(first: ModelResult, model: ModelResult) -> str:
