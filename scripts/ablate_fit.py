@@ -13,13 +13,16 @@ from uptrain.convert import convert
 from uptrain.convert.fit.effort import PLANS, Plan
 from uptrain.settings import ConvertSettings
 
-FULL = Plan(window=256, held_out=2, analysis=8, refit=0, curvature=4, block_steps=24, model_steps=24)
-CLOSED_FORM = replace(FULL, block_steps=0, model_steps=0)
+FULL = Plan(
+    window=256, held_out=2, analysis=8, refit=24, curvature=4, block_steps=24, model_steps=24, first_block_steps=48
+)
+NO_BLOCK_PASS = replace(FULL, refit=0, block_steps=0, first_block_steps=0)
+CLOSED_FORM = replace(NO_BLOCK_PASS, model_steps=0)
 VARIANTS = {
-    "all three passes, with the refit and openings": replace(FULL, refit=24, first_block_steps=48),
-    "all three passes": FULL,
+    "all passes": FULL,
+    "no refit": replace(FULL, refit=0),
     "no model pass": replace(FULL, model_steps=0),
-    "no block pass": replace(FULL, block_steps=0),
+    "no block pass": NO_BLOCK_PASS,
     "closed form": CLOSED_FORM,
     "closed form, neighbours grouped": replace(CLOSED_FORM, regroup=False),
     "closed form, copying unprotected": replace(CLOSED_FORM, protect_copying=False),
