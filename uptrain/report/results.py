@@ -77,6 +77,11 @@ class Score(BaseModel):
         value = sum(answer.correct for answer in answers) / len(answers)
         return cls(value=value, count=len(answers), answers=answers, **method)
 
+    @property
+    def like_guessing(self) -> bool:
+        """At chance in a task with choices. In any other, chance is just a score of zero."""
+        return self.at_chance and self.chance > 0
+
     def in_words(self, value: float) -> str:
         return f"{value:.1%}" if self.answers else f"{value:.3f}" if self.metric == "kl" else f"{value:,.2f}"
 

@@ -50,7 +50,7 @@ def headline(results: Results) -> str:
 
 def _caveat(score: Score) -> str:
     """A share alone can mislead: guessing keeps half of an MMLU score of 50%."""
-    if score.at_chance and score.chance:
+    if score.like_guessing:
         return " (at chance)"
     return " (within noise)" if score.change and score.change.verdict == "within noise" else ""
 
@@ -65,7 +65,7 @@ def verdict_of(first: Score, score: Score) -> str:
     if first.at_chance and score.at_chance:
         return "both at chance, so this shows nothing" if score.chance else "both score zero, so this shows nothing"
     verdict = "differs" if score.metric == "kl" and score.change.verdict == "worse" else score.change.verdict
-    return verdict + ", and at chance" * (score.at_chance and score.chance > 0)
+    return verdict + ", and at chance" * score.like_guessing
 
 
 def gate(results: Results) -> str | None:
@@ -78,7 +78,7 @@ def gate(results: Results) -> str | None:
 def scores_table(results: Results, intervals: bool = False) -> Table:
     def cell(score: Score) -> str:
         reach = " ({} to {})".format(*map(score.in_words, score.interval)) if intervals and score.interval else ""
-        return f"{score}{reach}{' at chance' * (score.at_chance and score.chance > 0)}"
+        return f"{score}{reach}{' at chance' * score.like_guessing}"
 
     first = results.models[0]
     rows = [
