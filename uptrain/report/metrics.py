@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
+from uptrain.checkpoint.location import METRICS
 from uptrain.folders import write_atomically
-
-METRICS = "uptrain-metrics.jsonl"
 
 Metrics = dict[str, float]
 
