@@ -58,6 +58,7 @@ def data_dir(tmp_path):
         {"prompt": f"def add{n}(x):\n", "entry_point": f"add{n}", "test": f"def check(f):\n    assert f(1) == {n + 1}"}
         for n in range(3)
     ]
+    problems = [problem | {"canonical_solution": f"    return x + {n}\n"} for n, problem in enumerate(problems)]
     tiny.write_jsonl(folder / "humaneval/HumanEval.jsonl", problems)
     (folder / "wikitext2").mkdir()
     (folder / "wikitext2/wiki.test.raw").write_text("\n".join(tiny.sentences(100, seed=1)))

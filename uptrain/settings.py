@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from uptrain.cards import CARDS
 from uptrain.units import parse_count, parse_length, parse_share
 from uptrain.yaml_files import find_yaml, read_yaml, shipped
 
 SELF = "self"
-OWN_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
+DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
+SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
+OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
 SUITE_KEYS = ("tasks", "limit", "answer_tokens", "text", "windows", "recall_lengths", "chat_template", "min_retention")
 
 
@@ -158,12 +160,12 @@ class EvalSettings(Tracked):
     """Folder for results.json and report.html."""
     suite: Name | None = None
     """Start from a named set of these options: quick, release, commonsense, or a YAML file."""
-    tasks: Annotated[list[Name], BeforeValidator(_as_list), Field(min_length=1)] = list(OWN_TASKS)
-    """perplexity, kl, recall, mmlu, gsm8k, humaneval (the default is all six) or any lm-eval task, with commas."""
+    tasks: Annotated[list[Name], BeforeValidator(_as_list), Field(min_length=1)] = list(DEFAULT_TASKS)
+    """perplexity, kl, recall, mmlu, gsm8k, humaneval (these by default), solutions or any lm-eval task, with commas."""
     data_dir: Folder | None = None
     """Read the sets from this folder, in their original formats, instead of the hub."""
     limit: Count | None = None
-    """Score a seeded sample of this many questions from each benchmark, the same for every model."""
+    """Score a seeded sample of this many questions from each benchmark (default: all, but 64 in solutions)."""
     answer_tokens: Count | None = None
     """Cut written answers off here, since a damaged model rambles (default: the task's limit; 1,024 in humaneval)."""
     text: Name | None = None
@@ -173,9 +175,9 @@ class EvalSettings(Tracked):
     recall_lengths: Lengths = [256, 1024, 4096]
     """The prompts' lengths in tokens, each cut to the models' context (default: 256,1024,4096)."""
     chat_template: bool = False
-    """Put questions through each model's chat template, except in recall and humaneval, which are completions."""
+    """Put questions through each model's chat template, except in recall, humaneval and solutions."""
     backend: Literal["transformers", "vllm"] = "transformers"
-    """What answers the questions. perplexity and kl always use transformers."""
+    """What answers the questions. perplexity, kl and solutions always use transformers."""
     batch_size: Count | None = None
     """Questions per batch (default: 8, or 1 for multiple choice on a CPU)."""
     min_retention: Share | None = None
@@ -196,6 +198,11 @@ class EvalSettings(Tracked):
         if not isinstance(suite, dict) or suite.keys() - SUITE_KEYS:
             raise ValueError(f"a suite has lines of `key: value`, with keys from {', '.join(SUITE_KEYS)}")
         return suite | values
+
+    @field_validator("tasks")
+    @classmethod
+    def _solutions_is_two_tasks(cls, names: list[str]) -> list[str]:
+        return [task for name in names for task in (SOLUTION_TASKS if name == SOLUTIONS else [name])]
 
     @model_validator(mode="after")
     def _a_gate_has_something_to_compare(self) -> Self:

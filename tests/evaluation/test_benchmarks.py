@@ -77,6 +77,13 @@ def test_humaneval_leaves_the_line_break_before_the_body_to_the_model(data_dir):
     assert benchmark("humaneval", data_dir).score(Scripted(like_smollm)).value == 1
 
 
+@tiny.needs_sandbox
+def test_humaneval_needs_no_reference_solutions(data_dir):
+    problem = {"prompt": "def add1(x):\n", "entry_point": "add1", "test": "def check(f):\n    assert f(1) == 2"}
+    tiny.write_jsonl(data_dir / "humaneval/HumanEval.jsonl", [problem])
+    assert benchmark("humaneval", data_dir).score(Scripted(RIGHT_ANSWERS["humaneval"])).value == 1
+
+
 def test_a_limit_scores_the_sampled_questions(data_dir):
     sampled = benchmark("mmlu", data_dir, limit=5)
     score = sampled.score(Scripted(lambda _: "C"))

@@ -107,7 +107,8 @@ def test_answers_survive_an_interruption_and_a_new_run_but_never_serve_other_wei
 
 def test_answers_are_the_same_at_any_batch_size_and_in_two_processes(data_dir, tmp_path):
     model = tiny.save(tiny.model(max_position_embeddings=512), tmp_path / "model")
-    options = ["eval", str(model), "--tasks", "mmlu,gsm8k,recall", "--limit", "5", "--data-dir", str(data_dir)]
+    tasks = "mmlu,gsm8k,recall,solutions"
+    options = ["eval", str(model), "--tasks", tasks, "--limit", "5", "--data-dir", str(data_dir)]
     two = launches.launch(
         launches.two("ddp"), *options, "--out", "two", "--cache-dir", "shared", program=["-m", "uptrain"]
     )

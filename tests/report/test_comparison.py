@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from uptrain.report.comparison import compare, mean_interval, paired_interval, share_interval, shortfalls
+from uptrain.report.comparison import (
+    compare,
+    mean_interval,
+    paired_interval,
+    relative_interval,
+    share_interval,
+    shortfalls,
+)
 from uptrain.report.results import Answer, ModelResult, Results, Score, Window
 from uptrain.report.summary import flips_table
 
@@ -37,6 +44,25 @@ def test_the_other_intervals_equal_scipys():
     means = np.random.default_rng(0).normal(size=9)
     expected = tuple(stats.ttest_1samp(means, 0).confidence_interval())
     assert mean_interval([Window(tokens=511, mean=mean) for mean in means]) == pytest.approx(expected)
+
+
+def test_the_relative_interval_covers_the_true_rise_95_times_in_100():
+    generator, covered = np.random.default_rng(0), []
+    for _ in range(600):
+        tokens, before = generator.integers(20, 200, 64), generator.gamma(4, 1 / 4, 64)
+        after = before + generator.normal(0.5, 0.1, 64)
+        low, high = relative_interval(
+            *([Window(tokens=n, mean=mean) for n, mean in zip(tokens, each, strict=True)] for each in (before, after))
+        )
+        covered.append(low <= 0.5 <= high)
+    assert 0.925 <= np.mean(covered) <= 0.975
+
+
+def test_results_from_before_the_solutions_task_still_open(tmp_path):
+    results = compared([1, 0], [0, 0])
+    old = results.model_dump_json(exclude={"models": {"__all__": {"scores": {"mmlu": {"shortened"}}}}})
+    (tmp_path / "results.json").write_text(old)
+    assert "shortened" not in old and Results.read(tmp_path) == results
 
 
 def test_pairing_finds_a_loss_that_the_two_separate_intervals_hide():

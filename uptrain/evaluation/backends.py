@@ -1,11 +1,14 @@
-"""lm-eval's back ends, set up to run no code from a checkpoint."""
+"""What answers a question: lm-eval's back ends, set up to run no code from a checkpoint, or one forward pass."""
 
 import logging
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
+from torch.nn import functional
+from transformers import PreTrainedModel
 
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
@@ -24,6 +27,24 @@ class Harness(HFLM):
         anchor = self.tokenizer.encode("a", add_special_tokens=False)
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
         return self.tokenizer.decode(anchor + tokens, **options).removeprefix(self.tokenizer.decode(anchor, **options))
+
+
+class Continuation(NamedTuple):
+    """The tokens that a model is given, and those that it should predict."""
+
+    prompt: tuple[int, ...]
+    text: tuple[int, ...]
+
+
+@torch.no_grad()
+def loss_of(model: PreTrainedModel, continuation: Continuation) -> float:
+    """In nats a token. lm-eval's log-likelihood splits the text its own way, and on a GPU sums in 16 bits."""
+    prompt, text = (torch.tensor([ids], device=model.device) for ids in continuation)
+    if model.config.is_encoder_decoder:
+        logits = model(input_ids=prompt, labels=text, use_cache=False).logits[0]
+    else:
+        logits = model(input_ids=torch.cat([prompt, text[:, :-1]], 1), use_cache=False).logits[0, -text.shape[1] :]
+    return functional.cross_entropy(logits.float(), text[0]).item()
 
 
 def require_vllm(processes: int) -> None:

@@ -1,6 +1,5 @@
 """Score a benchmark with lm-eval's own prompts and metrics, question by question."""
 
-import random
 import statistics
 from numbers import Real
 from typing import Any
@@ -11,6 +10,7 @@ from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
 from lm_eval.evaluator import evaluate
 
 from uptrain.errors import UserError
+from uptrain.evaluation import sets
 from uptrain.evaluation.subject import Subject
 from uptrain.evaluation.tasks import tasks_named
 from uptrain.report.results import Answer, Score
@@ -35,8 +35,7 @@ class Benchmark:
         questions = [(part, n) for part, task in self.tasks.items() for n in range(len(task.eval_docs))]
         self.total = len(questions)
         self.sample: dict[str, list[int]] = {}
-        count = min(settings.limit or self.total, self.total)
-        for part, number in sorted(random.Random(settings.seed).sample(questions, count)):
+        for part, number in sorted(questions[n] for n in sets.sample(self.total, settings.limit, settings.seed)):
             self.sample.setdefault(part, []).append(number)
 
     def limit_answers(self, tokens: int) -> None:

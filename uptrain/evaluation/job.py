@@ -13,7 +13,8 @@ from uptrain.evaluation.cache_size import kv_values_per_token
 from uptrain.evaluation.perplexity import TextScorer
 from uptrain.evaluation.recall import Recall
 from uptrain.evaluation.sets import wikitext
-from uptrain.evaluation.subject import Subject
+from uptrain.evaluation.solutions import Solutions
+from uptrain.evaluation.subject import Subject, require_same_tokens
 from uptrain.folders import require_free, staged, working_on
 from uptrain.launch import join_processes, leave_processes
 from uptrain.progress import log
@@ -23,19 +24,21 @@ from uptrain.report.metrics import read_metrics
 from uptrain.report.page import render_page
 from uptrain.report.results import REPORT, RESULTS, ModelResult, Results
 from uptrain.report.tracking import require_login, tracked_run
-from uptrain.settings import SELF, EvalSettings
+from uptrain.settings import SELF, SOLUTION_TASKS, SOLUTIONS, EvalSettings
 
 _TEXT_TASKS = {"perplexity", "kl"}
 
 
-def check_inputs(settings: EvalSettings, processes: int = 1) -> list[Benchmark]:
-    """Fail now for anything but the models that would fail later. Returns lm-eval's benchmarks, loaded."""
+def check_inputs(settings: EvalSettings, processes: int = 1) -> tuple[list[Solutions], list[Benchmark]]:
+    """Fail now for anything but the models that would fail later. Returns the problems and questions, loaded."""
     require_login(settings.wandb_project)
     if settings.backend == "vllm":
         require_vllm(processes)
     if _TEXT_TASKS & set(settings.tasks) and settings.text != SELF:
         documents(settings.text) if settings.text else wikitext(settings.data_dir)
-    return [Benchmark(name, settings) for name in dict.fromkeys(settings.tasks) if name not in {*_TEXT_TASKS, "recall"}]
+    names = [name for name in dict.fromkeys(settings.tasks) if name not in {*_TEXT_TASKS, "recall"}]
+    solutions = [Solutions(name, settings) for name in names if name in SOLUTION_TASKS]
+    return solutions, [Benchmark(name, settings) for name in names if name not in SOLUTION_TASKS]
 
 
 def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_only: bool = False) -> Results | None:
@@ -54,9 +57,11 @@ def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_
         leave_processes()
         return None
 
-    benchmarks = check_inputs(settings, launch.processes)
+    solutions, benchmarks = check_inputs(settings, launch.processes)
+    if solutions:
+        require_same_tokens(subjects, SOLUTIONS)
     with working_on(settings.out) as work:
-        results = _scored(subjects, labels or settings.models, benchmarks, settings)
+        results = _scored(subjects, labels or settings.models, solutions, benchmarks, settings)
         leave_processes()
         compare(results)
         if settings.min_retention:
@@ -73,7 +78,13 @@ def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_
     return results
 
 
-def _scored(subjects: list[Subject], labels: list[str], benchmarks: list[Benchmark], settings: EvalSettings) -> Results:
+def _scored(
+    subjects: list[Subject],
+    labels: list[str],
+    solutions: list[Solutions],
+    benchmarks: list[Benchmark],
+    settings: EvalSettings,
+) -> Results:
     context = min(subject.max_length for subject in subjects)
     for benchmark in benchmarks:
         benchmark.limit_answers(min(context // 2, settings.answer_tokens or context))  # Prompts need the other half.
@@ -85,6 +96,9 @@ def _scored(subjects: list[Subject], labels: list[str], benchmarks: list[Benchma
         log.info("Scoring %s", label)
         models.append(_described(subject, label))
         scores = text.scores(subject) if text else {}
+        for each in solutions:  # Before the rest, for which vLLM may take all of the GPU's memory.
+            log.info("Running %s", each.name)
+            scores[each.name] = each.score(subject, context)
         for test in tests:
             log.info("Running %s", test.name)
             scores[test.name] = test.score(subject)

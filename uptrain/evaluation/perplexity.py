@@ -15,7 +15,7 @@ from uptrain.data.tokens import hold_out, rendered, tokenised
 from uptrain.errors import UserError
 from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
-from uptrain.evaluation.subject import Subject
+from uptrain.evaluation.subject import Subject, require_same_tokens
 from uptrain.hardware import inference_dtype
 from uptrain.progress import progress_bar
 from uptrain.report.results import Score, Window
@@ -31,11 +31,8 @@ class TextScorer:
 
     def __init__(self, settings: EvalSettings, subjects: list[Subject]) -> None:
         self.tasks, self.first = settings.tasks, subjects[0]
-        if any(subject.tokenizer.get_vocab() != self.first.tokenizer.get_vocab() for subject in subjects):
-            raise UserError("Models with different tokenizers can't be compared by perplexity or kl. Set --tasks.")
+        require_same_tokens(subjects, "perplexity or kl")
         config = self.first.checkpoint.config
-        if any(subject.checkpoint.config.is_encoder_decoder != config.is_encoder_decoder for subject in subjects):
-            raise UserError("A decoder and an encoder-decoder can't be compared by perplexity or kl. Set --tasks.")
         corruption = SpanCorruption(self.first.tokenizer, config) if config.is_encoder_decoder else None
         length = min(WINDOW, *(subject.max_length for subject in subjects))
         texts, self.text_name = _texts(settings, subjects, length)
@@ -76,9 +73,7 @@ class TextScorer:
         logits = logits[: len(passage.labels)]
         loss = functional.cross_entropy(logits, passage.labels.to(logits.device)).item()
         if not math.isfinite(loss):
-            raise UserError(
-                f"{subject.checkpoint.location.name} gives non-finite predictions. Its weights are damaged."
-            )
+            raise subject.non_finite_error()
         if is_first or not reference:
             return loss, 0.0
         wanted = reference.logits(passage)[: len(logits)]

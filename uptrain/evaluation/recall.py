@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lm_eval.api.instance import Instance
 from transformers import PreTrainedTokenizerBase
 
+from uptrain.evaluation import sets
 from uptrain.evaluation.subject import Subject
 from uptrain.report.results import Answer, Score
 from uptrain.settings import EvalSettings
@@ -44,10 +45,9 @@ class Recall:
         lengths = sorted({min(length, context) for length in settings.recall_lengths})
         cells = [(length, depth, n) for length in lengths for depth in DEPTHS for n in range(_QUESTIONS_PER_CELL)]
         self.total = len(cells)
-        sample = random.Random(settings.seed).sample(range(self.total), min(settings.limit or self.total, self.total))
         self.questions = {
             number: _question(*cells[number][:2], tokenizer, random.Random(f"{settings.seed} {cells[number]}"))
-            for number in sorted(sample)
+            for number in sets.sample(self.total, settings.limit, settings.seed)
         }
 
     def score(self, subject: Subject) -> Score:

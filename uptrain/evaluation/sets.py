@@ -1,6 +1,7 @@
 """The test sets, from the hub or from a folder that holds them in their original formats."""
 
 import csv
+import random
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,11 @@ Rows = list[dict[str, Any]]
 Splits = dict[str, Rows]
 
 _MMLU_LETTERS = ["A", "B", "C", "D"]
+
+
+def sample(total: int, limit: int | None, seed: int) -> list[int]:
+    """The numbers of the questions to ask, in order."""
+    return sorted(random.Random(seed).sample(range(total), min(limit or total, total)))
 
 
 def mmlu(folder: Path | None) -> dict[str, Splits]:
@@ -32,17 +38,17 @@ def mmlu(folder: Path | None) -> dict[str, Splits]:
     }
 
 
-def gsm8k(folder: Path | None) -> Splits:
+def gsm8k(folder: Path | None, splits: tuple[str, ...] = ("train", "test")) -> Splits:
     if folder is None:
-        return {split: _from_hub("openai/gsm8k", "main", split) for split in ("train", "test")}
+        return {split: _from_hub("openai/gsm8k", "main", split) for split in splits}
     fields = ("question", "answer")
-    return {split: _json_rows(_find(folder, f"gsm8k/{split}.jsonl"), fields) for split in ("train", "test")}
+    return {split: _json_rows(_find(folder, f"gsm8k/{split}.jsonl"), fields) for split in splits}
 
 
-def humaneval(folder: Path | None) -> Splits:
+def humaneval(folder: Path | None, fields: tuple[str, ...] = ("prompt", "test", "entry_point")) -> Splits:
     if folder is None:
         return {"test": _from_hub("openai/openai_humaneval", None, "test")}
-    return {"test": _json_rows(_find(folder, "humaneval/HumanEval.jsonl"), ("prompt", "test", "entry_point"))}
+    return {"test": _json_rows(_find(folder, "humaneval/HumanEval.jsonl"), fields)}
 
 
 def wikitext(folder: Path | None) -> str:

@@ -16,9 +16,10 @@ from uptrain.checkpoint.manifest import library_versions
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
 from uptrain.evaluation.answer_cache import AnswerCache, key_of, usual_cache_dir
-from uptrain.evaluation.backends import Harness, vllm_backend
+from uptrain.evaluation.backends import Continuation, Harness, loss_of, vllm_backend
 from uptrain.hardware import device_name, scoring_dtype
 from uptrain.launch import Launch
+from uptrain.progress import progress_bar
 from uptrain.settings import EvalSettings
 
 _USUAL_BATCH = 8
@@ -71,6 +72,12 @@ class Subject(LM):
     def generate_until(self, requests: list[Instance]) -> list[str]:
         return self._ask("generate_until", [request.args for request in requests])
 
+    def losses(self, continuations: list[Continuation]) -> list[float]:
+        return self._ask("loss", [*continuations])
+
+    def non_finite_error(self) -> UserError:
+        return UserError(f"{self.checkpoint.location.name} gives non-finite predictions. Its weights are damaged.")
+
     @property
     def tokenizer_name(self) -> str:
         return self.checkpoint.fingerprint
@@ -105,13 +112,24 @@ class Subject(LM):
         turns = {prompt: n for n, prompt in enumerate(dict.fromkeys(each[0] for each in questions.values()))}
         launch, answers = self.launch, []
         mine = {n: each for n, each in questions.items() if turns[each[0]] % launch.processes == launch.rank}
-        if mine:
+        if mine and kind == "loss":
+            answers = self._measure_losses([Continuation(*each) for each in mine.values()])
+        elif mine:
             # On a CPU, batching speeds up generation, but one long prompt already fills the processor.
             alone = launch.device.type == "cpu" and kind != "generate_until"
             self._backend.batch_size_per_gpu = self.settings.batch_size or (1 if alone else _USUAL_BATCH)
             answers = getattr(self._backend, kind)([Instance(kind, {}, each, 0) for each in mine.values()])
         shares = launch.from_each(dict(zip(mine, answers, strict=True)))
         return {number: answer for share in shares for number, answer in share.items()}
+
+    def _measure_losses(self, continuations: list[Continuation]) -> list[float]:
+        losses = []
+        with progress_bar("Solutions", len(continuations), "problems") as bar:
+            for continuation in continuations:
+                losses.append(loss_of(self.model, continuation))
+                self.add_partial("loss", continuation, losses[-1])
+                bar.update()
+        return losses
 
     @cached_property
     def _backend(self) -> LM:
@@ -123,6 +141,15 @@ class Subject(LM):
             backend = Harness(pretrained=self.model, backend=kind, tokenizer=self.tokenizer, max_length=self.max_length)
         backend.set_cache_hook(self)
         return backend
+
+
+def require_same_tokens(subjects: list[Subject], tasks: str) -> None:
+    """Figures in nats a token are comparable only where the tokens are the same."""
+    first, *others = subjects
+    if any(subject.tokenizer.get_vocab() != first.tokenizer.get_vocab() for subject in others):
+        raise UserError(f"Models with different tokenizers can't be compared by {tasks}. Set --tasks.")
+    if len({subject.checkpoint.config.is_encoder_decoder for subject in subjects}) > 1:
+        raise UserError(f"A decoder and an encoder-decoder can't be compared by {tasks}. Set --tasks.")
 
 
 def _is_sampled(arguments: Arguments) -> bool:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from uptrain.report.results import Change, Interval, ModelResult, Results, Score, Window
+from uptrain.report.results import LOSS, Change, Interval, ModelResult, Results, Score, Window
 
 _UPPER_QUANTILE = 0.975
 _Z = float(ndtri(_UPPER_QUANTILE))
@@ -62,6 +62,16 @@ def mean_interval(windows: list[Window]) -> Interval | None:
     return centre - reach, centre + reach
 
 
+def relative_interval(before: list[Window], after: list[Window]) -> Interval | None:
+    """Of the ratio of two paired means, less 1. By the delta method, since the first mean is uncertain too."""
+    base = Window.average(before)
+    ratio = Window.average(after) / base
+    pairs = zip(before, after, strict=True)
+    return mean_interval(
+        [Window(tokens=old.tokens, mean=ratio - 1 + (new.mean - ratio * old.mean) / base) for old, new in pairs]
+    )
+
+
 def _interval(score: Score) -> Interval | None:
     if score.answers:
         return share_interval(score.value, score.count)
@@ -81,6 +91,8 @@ def _change(first: Score, score: Score) -> Change:
         before = {(answer.task, answer.question): answer.correct for answer in first.answers}
         differences = [answer.correct - before[answer.task, answer.question] for answer in score.answers]
         interval, flipped = paired_interval(differences), sum(each != 0 for each in differences) / len(differences)
+    elif score.metric == LOSS:
+        difference, interval = score.value / first.value - 1, relative_interval(first.windows, score.windows)
     elif score.windows:
         pairs = zip(first.windows, score.windows, strict=True)
         interval = mean_interval([Window(tokens=old.tokens, mean=new.mean - old.mean) for old, new in pairs])

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from uptrain.report import summary
 from uptrain.report.charts import charts_of
 from uptrain.report.drawing import as_svg
-from uptrain.report.results import Results
+from uptrain.report.results import LOSS, Results
 
 
 def render_page(results: Results) -> str:
@@ -16,4 +16,4 @@ def render_page(results: Results) -> str:
     environment = Environment(
         loader=PackageLoader("uptrain.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    return environment.get_template("page.html").render(results=results, summary=summary, images=images)
+    return environment.get_template("page.html").render(results=results, summary=summary, images=images, loss=LOSS)

@@ -10,6 +10,8 @@ from uptrain.checkpoint.manifest import read_versioned
 RESULTS = "results.json"
 REPORT = "report.html"
 FORMAT_VERSION = 1
+LOSS = "solution_loss"
+"""The metric of the solutions tasks, whose windows are their problems."""
 
 Interval = tuple[float, float]
 
@@ -44,7 +46,7 @@ class Change(BaseModel):
     """From the first model's score, on the same questions."""
 
     difference: float
-    """For perplexity it is relative, so 0.1 is a tenth higher."""
+    """For perplexity and the loss on solutions it is relative, so 0.1 is a tenth higher."""
     interval: Interval | None
     """Paired, at 95%."""
     flipped: float | None = None
@@ -67,6 +69,8 @@ class Score(BaseModel):
     interval: Interval | None = None
     at_chance: bool = False
     change: Change | None = None
+    shortened: int = 0
+    """In a loss on solutions: the problems that were cut to fit the context."""
     prompts: dict[str, str] = {}
     """Each task's first prompt, whole."""
     answers: list[Answer] = []
@@ -82,8 +86,12 @@ class Score(BaseModel):
         """At chance in a task with choices. In any other, chance is just a score of zero."""
         return self.at_chance and self.chance > 0
 
+    @property
+    def changes_relatively(self) -> bool:
+        return self.metric == LOSS or (self.metric == "perplexity" and bool(self.windows))
+
     def in_words(self, value: float) -> str:
-        return f"{value:.1%}" if self.answers else f"{value:.3f}" if self.metric == "kl" else f"{value:,.2f}"
+        return f"{value:.1%}" if self.answers else f"{value:.3f}" if self.metric in ("kl", LOSS) else f"{value:,.2f}"
 
     def __str__(self) -> str:
         return self.in_words(self.value)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from uptrain.report.results import ModelResult, Results, Score
+from uptrain.report.results import LOSS, ModelResult, Results, Score
 from uptrain.tables import text_table
 
 _TITLES = {
@@ -12,6 +12,8 @@ _TITLES = {
     "mmlu": "MMLU",
     "gsm8k": "GSM8K",
     "humaneval": "HumanEval",
+    "gsm8k_loss": "GSM8K loss",
+    "humaneval_loss": "HumanEval loss",
 }
 _FLIPS_SHOWN_PER_TASK = 2
 _RESPONSE_CHARACTERS_SHOWN = 500
@@ -43,6 +45,12 @@ def headline(results: Results) -> str:
     ]
     clauses = [f"{last.label} has a KV cache {cache_in_words(first, last)}"]
     clauses += [f"keeps {', '.join(kept)}"] if kept else []
+    losses = [
+        f"{title_of(task)} by {change_in_words(score)}{_caveat(score)}"
+        for task, score in last.scores.items()
+        if score.metric == LOSS
+    ]
+    clauses += [f"changes {' and '.join(losses)}"] if losses else []
     if perplexity := last.scores.get("perplexity"):
         clauses.append(f"takes perplexity from {first.scores['perplexity']} to {perplexity}")
     return f"{', '.join(clauses[:-1])}{', and ' * (len(clauses) > 1)}{clauses[-1]}."
@@ -53,6 +61,17 @@ def _caveat(score: Score) -> str:
     if score.like_guessing:
         return " (at chance)"
     return " (within noise)" if score.change and score.change.verdict == "within noise" else ""
+
+
+def change_in_words(score: Score) -> str:
+    assert score.change
+    return _signed(score, score.change.difference) + " points" * bool(score.answers)
+
+
+def _signed(score: Score, difference: float) -> str:
+    if score.answers:
+        return f"{100 * difference:+.1f}"
+    return f"{difference:+,.1%}" if score.changes_relatively else f"{difference:+.3f}"
 
 
 def cache_in_words(first: ModelResult, model: ModelResult) -> str:
@@ -101,15 +120,11 @@ def changes_table(results: Results) -> Table:
     for model in others:
         for task, score in model.scores.items():
             if change := score.change:
-                unit = " points" if score.answers else ""
-                scale, style = (100, "+.1f") if score.answers else (1, "+,.1%" if task == "perplexity" else "+.3f")
-                difference, *interval = (
-                    f"{scale * each:{style}}" for each in (change.difference, *(change.interval or ()))
-                )
+                interval = [_signed(score, each) for each in change.interval or ()]
                 rows.append(
                     [
                         *(model.label, title_of(task), verdict_of(first.scores[task], score)),
-                        *(difference + unit, " to ".join(interval) or "-"),
+                        *(change_in_words(score), " to ".join(interval) or "-"),
                         *("-" if share is None else f"{share:.1%}" for share in (change.retention, change.flipped)),
                     ]
                 )
@@ -142,10 +157,13 @@ def method_notes(results: Results) -> list[str]:
             method = f"{measure}{score.count:,} tokens of {results.perplexity_text}"
         else:
             part = f"a sample of {score.count:,} of" if score.count < score.total else "all"
-            method = f"{score.shots}-shot {score.metric} on {part} {score.total:,} questions"
+            measure = "nats a token of the reference solutions," if score.metric == LOSS else score.metric
+            method = f"{score.shots}-shot {measure} on {part} {score.total:,} questions"
         method += "; lower is better" * (not score.higher_is_better)
         if cut := max(sum(answer.truncated for answer in model.scores[task].answers) for model in results.models):
             method += f"; {cut:,} of the prompts lost their start to fit the context"
+        if score.shortened:
+            method += f"; {score.shortened:,} of the problems were cut short to fit the context"
         notes.append(f"{title_of(task)}: {method}.")
     if tokens := results.settings.get("answer_tokens"):
         notes.append(f"The benchmarks' written answers were cut off at {tokens:,} tokens.")
