@@ -14,7 +14,7 @@ from uptrain.convert.fit.effort import PLANS, Plan
 from uptrain.settings import ConvertSettings
 
 FULL = Plan(
-    window=256, held_out=2, analysis=8, refit=24, curvature=4, block_steps=24, model_steps=24, first_block_steps=48
+    window=256, held_out=2, analysis=18, refit=24, curvature=4, block_steps=24, model_steps=24, first_block_steps=48
 )
 NO_BLOCK_PASS = replace(FULL, refit=0, block_steps=0, first_block_steps=0)
 CLOSED_FORM = replace(NO_BLOCK_PASS, model_steps=0)
@@ -25,7 +25,7 @@ VARIANTS = {
     "no block pass": NO_BLOCK_PASS,
     "closed form": CLOSED_FORM,
     "closed form, neighbours grouped": replace(CLOSED_FORM, regroup=False),
-    "closed form, copying unprotected": replace(CLOSED_FORM, protect_copying=False),
+    "closed form, no drills": replace(CLOSED_FORM, drills=False),
     "closed form, sink unprotected": replace(CLOSED_FORM, openings=False, first_tokens=0),
 }
 

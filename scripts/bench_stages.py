@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from measuring import record, with_peak_gb
 from shapes import CONFIGS, save_random_model
+from uptrain.convert.target import target_config
 
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert import convert
-from uptrain.convert.target import target_config
 from uptrain.hardware import best_device, device_name
 from uptrain.progress import show_logs
 from uptrain.report.metrics import read_metrics

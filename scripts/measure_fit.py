@@ -12,7 +12,7 @@ from quality import quality
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="Keep the checkpoint here.")
-    parser.add_argument("data_dir", type=Path, help="Holds corpus/ and wikitext2/.")
+    parser.add_argument("data_dir", type=Path, help="Holds corpus/, wikitext2/, gsm8k/ and humaneval/.")
     parser.add_argument("model")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="For uptrain convert.")
     arguments = parser.parse_args()

@@ -1,21 +1,60 @@
-"""Score a checkpoint with stock transformers in float32, independently of uptrain."""
+"""Score a checkpoint with stock transformers, independently of uptrain."""
 
 import gzip
 import json
+import random
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.nn import functional
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 WINDOW = 512
 SPAN = 48
+LONG = 4096
+SOLUTIONS = 24
+KEYS = [
+    "anchor",
+    "barrel",
+    "candle",
+    "falcon",
+    "garden",
+    "hammer",
+    "island",
+    "jacket",
+    "kettle",
+    "lantern",
+    "marble",
+    "orchard",
+    "pencil",
+    "quarry",
+    "ribbon",
+    "saddle",
+    "tunnel",
+    "violin",
+    "window",
+    "zebra",
+]
+
+
+def padded_attention(module, query, key, value, mask, scaling, **_):
+    """The fast CPU kernel needs values as wide as keys, and a latent's are not."""
+    width = max(key.shape[-1], value.shape[-1])
+    heads = (functional.pad(each, (0, width - each.shape[-1])) for each in (query, key, value))
+    output = functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scaling, enable_gqa=True)
+    return output[..., : value.shape[-1]].transpose(1, 2), None
+
+
+AttentionInterface.register("padded", padded_attention)
 
 
 @torch.no_grad()
 def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
-    """Perplexity on WikiText-2 and on web text, and the share of a repeated span that the model predicts."""
+    """WikiText-2 is scored in float32, and the rest in bfloat16 if the weights are stored in it and that is fast."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    is_fast = AutoConfig.from_pretrained(name).dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
     def rows(text: str, count: int, length: int) -> torch.Tensor:
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -30,13 +69,65 @@ def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
         return round((predicted == spans[:, 1:]).float().mean().item(), 2)
 
     wiki = (data_dir / f"wikitext2/wiki.{split}.raw").read_text(encoding="utf-8")[:100_000]
+    scores = {"wikitext": perplexity(rows(wiki, 8, WINDOW))}
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) if is_fast else model
     # Calibration reads only the start of each file.
     with gzip.open(max(data_dir.glob("corpus/c4-*.jsonl.gz"))) as stream:
         web = "\n\n".join(json.loads(line)["text"][:2000] for line in stream.readlines()[-60:-30])
     random_tokens = torch.randint(1000, 20_000, (3, SPAN), generator=torch.Generator().manual_seed(0))
-    return {
-        "wikitext": perplexity(rows(wiki, 8, WINDOW)),
+    scores |= {
         "web": perplexity(rows(web, 3, WINDOW)),
         "copies_text": copied(rows(web[4000:], 3, SPAN)),
         "copies_random": copied(random_tokens),
+    }
+    if split == "test":
+        model.set_attn_implementation("padded")
+        scores |= at_length(model, tokenizer, web) | solution_losses(model, tokenizer, data_dir)
+    return scores
+
+
+def at_length(model, tokenizer, web: str) -> dict[str, float]:
+    """One text of web prose. Codes are stated through its first half, and all are asked for at its end."""
+
+    def ids_of(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    length, chooser = min(LONG, model.config.max_position_embeddings), random.Random(0)
+    codes = dict(zip(KEYS, chooser.sample(range(10_000, 100_000), len(KEYS)), strict=True))
+    facts = [ids_of(f"\nThe code for {key} is {code}.\n") for key, code in codes.items()]
+    asked = [
+        (ids_of(f"\nAs stated, the code for {key} is"), ids_of(f" {codes[key]}"))
+        for key in chooser.sample(KEYS, len(KEYS))
+    ]
+    prose = ids_of(web)[: length - sum(map(len, facts)) - sum(len(a + b) for a, b in asked)]
+    step = len(prose) // 2 // len(facts)
+    parts = [part for n, fact in enumerate(facts) for part in ((prose[n * step : (n + 1) * step], -1), (fact, -1))]
+    parts += [(prose[len(facts) * step :], -2)]
+    parts += [part for n, (question, answer) in enumerate(asked) for part in ((question, -1), (answer, n))]
+    ids, marks = torch.tensor([(token, mark) for tokens, mark in parts for token in tokens]).T
+    logits = model(ids[None], use_cache=False).logits[0, :-1]
+    right, late = logits.argmax(-1) == ids[1:], marks[1:] == -2
+    return {
+        "long_web": round(functional.cross_entropy(logits[late].float(), ids[1:][late]).exp().item(), 2),
+        "recalled_of_20": sum(right[marks[1:] == n].all().item() for n in range(len(KEYS))),
+    }
+
+
+def solution_losses(model, tokenizer, data_dir: Path) -> dict[str, float]:
+    """Nats a token on a seeded sample of each benchmark's reference solutions."""
+    sums = map(json.loads, (data_dir / "gsm8k/test.jsonl").read_text().splitlines())
+    programs = map(json.loads, gzip.decompress((data_dir / "humaneval/HumanEval.jsonl.gz").read_bytes()).splitlines())
+    sets = {
+        "gsm8k_loss": [(f"Question: {row['question']}\nAnswer:", f" {row['answer']}") for row in sums],
+        "humaneval_loss": [(row["prompt"], row["canonical_solution"]) for row in programs],
+    }
+
+    def losses(prompt: str, solution: str) -> torch.Tensor:
+        ids, start = torch.tensor(tokenizer(prompt + solution).input_ids), len(tokenizer(prompt.rstrip()).input_ids)
+        logits = model(ids[None, :-1], use_cache=False, logits_to_keep=len(ids) - start).logits[0]
+        return functional.cross_entropy(logits.float(), ids[start:], reduction="none")
+
+    return {
+        name: round(torch.cat([losses(*pair) for pair in random.Random(0).sample(pairs, SOLUTIONS)]).mean().item(), 3)
+        for name, pairs in sets.items()
     }

@@ -8,8 +8,12 @@ from uptrain.convert.fit.effort import PLANS
 from uptrain.settings import ConvertSettings
 
 
+def shaped(source, out, **options):
+    return convert(ConvertSettings(model=source, out=out, **options)).out
+
+
 def grouped(source, groups, out=None, **options):
-    return convert(ConvertSettings(model=source, groups=groups, out=out, **options)).out
+    return shaped(source, out, groups=groups, **options)
 
 
 def fit_briefly(monkeypatch, plan):

@@ -9,6 +9,20 @@ from tests import tiny
 
 SCRIPT = tiny.ROOT / "uptrain/train.py"
 ON_CPU = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+KILLED_AT_A_SAVE = """
+import os, signal, sys, torch
+from uptrain.cli import main
+from uptrain.convert.fit import effort, workspace
+torch.set_num_threads(1)
+effort.PLANS["default"] = effort.{plan!r}
+real = workspace.Workspace.save
+def save(self, name, *rest):
+    if name == {name!r}:
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(self, name, *rest)
+workspace.Workspace.save = save
+main(sys.argv[1:])
+"""
 
 
 def start(*command, environment=ON_CPU):

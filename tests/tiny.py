@@ -58,6 +58,13 @@ VARIANTS = {
     "stablelm": {"use_qkv_bias": True, "partial_rotary_factor": 0.5},
     "stablelm-norms": {"qk_layernorm": True, "use_parallel_residual": True, "partial_rotary_factor": 0.5},
 }
+_FROM_32 = {"factor": 2.0, "original_max_position_embeddings": 32}
+SCALED_ROPE = {
+    "linear": {"rope_type": "linear", "factor": 2.0},
+    "yarn": {"rope_type": "yarn", **_FROM_32},
+    "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_FROM_32},
+    "longrope": {"rope_type": "longrope", "short_factor": [1, 1.1, 1.2, 1.3], "long_factor": [1, 2, 3, 4], **_FROM_32},
+}
 _WORDS = "the a red old small cat dog river town sees finds leaves crosses and then but slowly today".split()  # noqa: SIM905
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

@@ -14,8 +14,8 @@ from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, Expor
 
 _GATE_FAILED = 3
 _SUMMARIES = {
-    "plan": "From a config alone: what each group count saves in serving, and costs in training.",
-    "convert": "Merge a checkpoint's KV heads into groups.",
+    "plan": "From a config alone: what each shape of cache saves in serving, and costs in training.",
+    "convert": "Shrink a checkpoint's KV cache, to grouped heads or a latent.",
     "train": "Uptrain a converted checkpoint.",
     "eval": "Compare models on benchmarks, perplexity and KV size.",
     "bench": "Measure prefill speed, decode speed and cache memory, side by side.",
@@ -93,9 +93,7 @@ def _set_up_libraries() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="uptrain", description="Shrink a model's KV cache with grouped-query attention, and win its quality back."
-    )
+    parser = argparse.ArgumentParser(prog="uptrain", description="Shrink a model's KV cache, and win its quality back.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     commands = {
         name: subparsers.add_parser(
@@ -131,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_flag(parser: argparse._ActionsContainer, key: str, field: FieldInfo) -> None:
     """Values stay text here, so that the schema reads flags and recipes alike."""
-    flag, description = f"--{key.replace('_', '-')}", field.description or ""
+    flag, description = f"--{key.replace('_', '-')}", (field.description or "").replace("%", "%%")
     if field.annotation is bool:
         parser.add_argument(flag, action="store_true", help=description)
         return

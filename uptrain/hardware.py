@@ -1,7 +1,8 @@
 """Where to compute, in which number format, and what the hardware can do."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import psutil
@@ -22,6 +23,18 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def bfloat16_products(wanted: bool) -> Iterator[None]:
+    """On a CPU, round the factors of float32 matrix products to bfloat16. Solves and eigenvectors must stay outside."""
+    backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    usual = backend.fp32_precision
+    backend.fp32_precision = "bf16" if wanted else usual
+    try:
+        yield
+    finally:
+        backend.fp32_precision = usual
 
 
 def inference_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:

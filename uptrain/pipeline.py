@@ -55,7 +55,8 @@ def run(recipe: Recipe, **flags: Any) -> Results:
     for out in (conversion.out, uptraining.out, comparison.out):
         if out.name not in record.stages:
             require_free(out)
-    training.check_inputs(uptraining, parse_config(convert.check_inputs(conversion, locate(conversion.model))))
+    _, converter = convert.check_inputs(conversion, locate(conversion.model))
+    training.check_inputs(uptraining, parse_config(converter.config()))
     evaluation.check_inputs(comparison)
 
     def stage(settings: Settings, out: Path, models: list[str], text: str | None, work: Callable[[], object]) -> None:

@@ -31,7 +31,12 @@ OUTPUTS = {"convert": "converted", "train": "uptrained", "eval": "eval"}
 _SHARED_KEYS = ("model", "out", "seed", "wandb_project")
 # A flag also cancels the recipe's keys that would contradict it.
 _CANCELS = {"suite": list(SUITE_KEYS), "fraction": ["tokens"], "pretrain_tokens": ["tokens"]}
-_FIT_KEYS = ["calibration", "widen", "effort"]
+_CANCELS |= {
+    "cache": ["groups", "widen", "latent", "rope_dim", "method"],
+    "latent": ["cache", "groups", "widen", "method"],
+    "groups": ["cache", "latent", "rope_dim"],
+}
+_FIT_KEYS = ["calibration", "widen", "effort", "context"]
 
 
 @dataclass(frozen=True)

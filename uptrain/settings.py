@@ -1,7 +1,7 @@
 """Each stage's settings: one schema for flags, recipes and the Python API."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -13,6 +13,7 @@ SELF = "self"
 DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
 SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
 OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
+SHAPE_OPTIONS = ("cache", "latent", "groups")
 SUITE_KEYS = ("tasks", "limit", "answer_tokens", "text", "windows", "recall_lengths", "chat_template", "min_retention")
 
 
@@ -40,6 +41,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Effort = Literal["quick", "default", "thorough"]
+Server = Literal["transformers", "vllm", "sglang", "llama.cpp"]
+SERVERS: tuple[Server, ...] = get_args(Server)
 Weights = Literal["all", "blocks", "attention", "lora"]
 Length = Annotated[int, BeforeValidator(parse_length), Field(ge=16)]
 Lengths = Annotated[list[Length], BeforeValidator(_as_list), Field(min_length=1)]
@@ -57,16 +60,26 @@ class Tracked(Settings):
 class ConvertSettings(Tracked):
     model: Name
     """Hub name or folder of the source checkpoint."""
-    groups: Count
-    """How many KV heads' worth of cache to keep. 1 is multi-query attention."""
+    cache: Share | None = None
+    """Keep this share of the KV cache, such as 25%, in the best shape that fits and loads on --server."""
+    server: Server = "transformers"
+    """Refuse any shape that this server can't run."""
+    groups: Count | None = None
+    """Keep this many KV heads' worth of cache. 1 is multi-query attention."""
+    latent: Count | None = None
+    """Cache one latent of this rank for all heads, as a stock DeepseekV3."""
+    rope_dim: Count | None = None
+    """With --latent, how many rotating numbers are cached beside it (default: about an eighth of the rank)."""
     out: Folder | None = None
-    """New folder for the result (default: NAME-gqaGROUPS in the current folder)."""
+    """New folder for the result (default: NAME-gqaGROUPS or NAME-latentRANK in the current folder)."""
     method: Literal["mean", "first", "random", "fit"] = "mean"
-    """How heads are merged. --calibration implies fit, which keeps far more quality."""
+    """How heads are merged. --cache, --latent and --calibration imply fit, which keeps far more quality."""
     calibration: Name | None = None
     """Text for fit: local files, a hub dataset, or self (the default) for text that the model writes."""
     widen: Count = 1
     """With fit, store GROUPS/WIDEN heads that are WIDEN times as wide: the same cache, a better fit."""
+    context: Length | None = None
+    """With fit, the longest distance that the result must handle, such as 32k (default: the model's context)."""
     effort: Effort = "default"
     """How many tokens and steps fit uses."""
     seed: Seed = 0
@@ -75,17 +88,34 @@ class ConvertSettings(Tracked):
     @model_validator(mode="before")
     @classmethod
     def _calibration_and_fit_imply_each_other(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("calibration") is not None:
-            return {"method": "fit", **values}
-        return {**values, "calibration": SELF} if values.get("method") == "fit" else values
+        if any(values.get(option) is not None for option in ("calibration", "cache", "latent")):
+            values = {"method": "fit", **values}
+        return (
+            values | {"calibration": SELF}
+            if values.get("method") == "fit" and values.get("calibration") is None
+            else values
+        )
+
+    @model_validator(mode="after")
+    def _has_one_shape(self) -> Self:
+        given = [f"--{option}" for option in SHAPE_OPTIONS if getattr(self, option)]
+        if not given:
+            raise ValueError("one of --cache, --latent and --groups is required")
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the cache's shape, so give only one")
+        if self.widen > 1 and not self.groups:
+            raise ValueError("--widen needs --groups")
+        if self.rope_dim and (self.rope_dim % 2 or not self.latent):
+            raise ValueError("--rope-dim needs --latent, and must be even")
+        return self
 
     @model_validator(mode="after")
     def _fit_options_need_fit(self) -> Self:
-        used = {"calibration": self.calibration, "widen": self.widen > 1, "effort": self.effort != "default"}
-        for option, given in used.items():
+        used = {option: getattr(self, option) for option in ("calibration", "cache", "latent", "context")}
+        for option, given in (used | {"widen": self.widen > 1, "effort": self.effort != "default"}).items():
             if given and self.method != "fit":
                 raise ValueError(f"--{option} needs --method fit, not {self.method}")
-        if self.groups % self.widen:
+        if self.groups and self.groups % self.widen:
             raise ValueError(f"--widen {self.widen} must divide --groups {self.groups}")
         return self
 

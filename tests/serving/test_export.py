@@ -14,13 +14,14 @@ import torch
 from transformers import AutoTokenizer
 
 from tests import tiny
-from tests.conversions import fit_briefly, grouped
+from tests.conversions import fit_briefly, grouped, shaped
 from uptrain.cli import main
 from uptrain.convert.fit.effort import Plan
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not installed")
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 CONTEXT = 64
+TEXT = " ".join(tiny.sentences(400))
 
 
 def exported(folder):
@@ -32,6 +33,19 @@ def llama_cpp(program, *arguments):
     done = subprocess.run([program, "-m", "model.gguf", *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr
+
+
+def perplexity_in_llama_cpp():
+    Path("text").write_text(TEXT)
+    output = llama_cpp("llama-perplexity", "-f", "text", "-c", CONTEXT, "-t", 1)
+    # The running figure after four windows, since the last lines of its log are sometimes lost.
+    return float(re.findall(r"\[4\]([\d.]+)", output)[0])
+
+
+def perplexity_in_transformers(folder):
+    rows = torch.tensor(AutoTokenizer.from_pretrained(folder)(TEXT).input_ids[: 4 * CONTEXT]).view(4, CONTEXT)
+    labels = rows.masked_fill(torch.arange(CONTEXT) <= CONTEXT // 2, -100)  # It scores each window's second half.
+    return tiny.load(folder)(rows, labels=labels).loss.exp().item()
 
 
 @pytest.fixture
@@ -65,7 +79,9 @@ def test_a_widened_model_keeps_its_dtype_ties_and_frequencies(tmp_path, widened)
     stored = torch.tensor(tensors["token_embd.weight"].data).view(torch.bfloat16)
     assert torch.equal(stored, tiny.weights(source)["model.embed_tokens.weight"])
     frequencies = 10_000 ** -(torch.arange(8) / 8) / torch.tensor(tensors["rope_freqs.weight"].data)
-    torch.testing.assert_close(frequencies, tiny.load(source).model.rotary_emb.inv_freq.repeat_interleave(2))
+    torch.testing.assert_close(frequencies, tiny.load(Path("wide")).model.rotary_emb.inv_freq)
+    turning, sources = frequencies[frequencies > 1e-20], tiny.load(source).model.rotary_emb.inv_freq
+    assert len(turning) and torch.isclose(turning[:, None], sources).any(1).all()
 
 
 def test_sentencepiece_gets_scores_and_byte_tokens(with_sentencepiece):
@@ -105,13 +121,34 @@ def test_llama_cpp_measures_the_same_perplexity(family, options, widen, widened,
     folder = tiny.save(tiny.model(family, num_key_value_heads=2, **options), tmp_path / "source")
     folder = widened(folder) if widen else folder
     exported(folder)
-    Path("text").write_text(text := " ".join(tiny.sentences(400)))
-    output = llama_cpp("llama-perplexity", "-f", "text", "-c", CONTEXT, "-t", 1)
-    rows = torch.tensor(AutoTokenizer.from_pretrained(folder)(text).input_ids[: 4 * CONTEXT]).view(4, CONTEXT)
-    labels = rows.masked_fill(torch.arange(CONTEXT) <= CONTEXT // 2, -100)  # It scores each window's second half.
-    expected = tiny.load(folder)(rows, labels=labels).loss.exp().item()
-    # The running figure after four windows, since the last lines of its log are sometimes lost.
-    assert float(re.findall(r"\[4\]([\d.]+)", output)[0]) == pytest.approx(expected, rel=1e-3)
+    assert perplexity_in_llama_cpp() == pytest.approx(perplexity_in_transformers(folder), rel=1e-3)
+
+
+@pytest.fixture
+def latent(corpus, tmp_path, monkeypatch):
+    fit_briefly(monkeypatch, Plan(48, 1, 9, 0, 0, 0, 0))
+    source = tiny.save(
+        tiny.model(attention_bias=False, tie_word_embeddings=True, head_dim=32, intermediate_size=64),
+        tmp_path / "source",
+    )
+    return shaped(source, "latent", latent=32, rope_dim=32, calibration=corpus)
+
+
+def test_a_latent_is_one_kv_head_with_its_readers_apart(latent):
+    file = exported(latent)
+    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in file.tensors}
+    assert [file.fields[f"deepseek2.attention.{key}"].contents() for key in ("head_count_kv", "key_length")] == [1, 64]
+    readers = torch.cat([tensors["blk.1.attn_k_b.weight"].mT, tensors["blk.1.attn_v_b.weight"]], dim=1)
+    assert torch.equal(readers.flatten(0, 1), tiny.weights(latent)["model.layers.1.self_attn.kv_b_proj.weight"])
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_a_latent_also_once_it_is_quantised(latent):
+    exported(latent)
+    expected = perplexity_in_transformers(latent)
+    assert perplexity_in_llama_cpp() == pytest.approx(expected, rel=1e-3)
+    subprocess.run(["llama-quantize", Path("model.gguf").rename("whole.gguf"), "model.gguf", "Q8_0"], check=True)
+    assert perplexity_in_llama_cpp() == pytest.approx(expected, rel=1e-2)
 
 
 @needs_llama_cpp

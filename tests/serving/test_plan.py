@@ -61,6 +61,17 @@ def test_tensor_parallel_sizes_and_caches_that_are_copied(tmp_path):
     assert options[1].bits16.requests == pytest.approx(options[8].bits16.requests, rel=0.01)
 
 
+def test_a_latent_is_copied_to_each_gpu_and_takes_more_arithmetic(tmp_path):
+    alone, shared = (planned(tmp_path, LLAMA_2, gpus=gpus) for gpus in (1, 8))
+    quarter, eight_groups = alone.latents[2], alone.options[2]
+    assert quarter.options == "--latent 1792 --rope-dim 256" and quarter.options in str(alone)
+    assert quarter.bits16.bytes == eight_groups.bits16.bytes and quarter.parameters > eight_groups.parameters
+    assert shared.latents[2].bits16.requests == pytest.approx(shared.options[2].bits16.requests / 8, rel=0.02)
+    # Each of 128 heads multiplies by 576 numbers and then by 512, where a usual head has 128 and 128.
+    assert [Size.of(config).attention_flops(1) for config in (DEEPSEEK_V3, LLAMA_2)] == [61 * 278_528, 32 * 16_384]
+    assert not planned(tmp_path, GPT_2).latents
+
+
 SMALL = {"num_hidden_layers": 6, "hidden_size": 32, "num_attention_heads": 4, "vocab_size": 64, "pad_token_id": 0}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 32}
 CACHES = {

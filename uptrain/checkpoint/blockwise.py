@@ -1,7 +1,7 @@
 """Run a model while holding one transformer block at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import BLOCKS
+from uptrain.hardware import bfloat16_products, inference_dtype
 
 _RESIDENT_BYTES_ON_CPU = 2**30
 
@@ -55,10 +56,11 @@ class BlockwiseModel:
         config: PreTrainedConfig | None = None,
         replacements: dict[str, Tensor] | None = None,
         dtype_of: Callable[[str], torch.dtype] = lambda name: torch.float32,
+        block_type: type[nn.Module] | None = None,
     ) -> nn.Module:
-        """Load one block, optionally in another shape with some tensors replaced."""
+        """Load one block, optionally in another shape or class with some tensors replaced."""
         with init_empty_weights(include_buffers=False):
-            block = self._block_type(config or self.config, layer)
+            block = (block_type or self._block_type)(config or self.config, layer)
         replacements = replacements or {}
         weights = {
             name: replacements[name] if name in replacements else self.checkpoint.tensors[f"{BLOCKS}.{layer}.{name}"]()
@@ -72,9 +74,9 @@ class BlockwiseModel:
     def embed(self, token_ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
         """What the first block receives for [batches, tokens], with any scaling that the family applies."""
         out = torch.empty(*token_ids.shape, self.config.hidden_size, device=self.device) if out is None else out
-        for ids, batch in zip(token_ids, out, strict=True):
+        for ids, places, batch in zip(token_ids, positions.to(self.device).expand_as(token_ids), out, strict=True):
             with self._blocks([StandIn(partial(_copy_to, batch))]):
-                self._model.base_model(ids[None].to(self.device), position_ids=positions[None], use_cache=False)
+                self._model.base_model(ids[None].to(self.device), position_ids=places[None], use_cache=False)
         return out
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -82,6 +84,10 @@ class BlockwiseModel:
         row, any_token = hidden[None].to(self.device), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         with self._blocks([StandIn(lambda *_, **__: row)]):
             return self._model(any_token, use_cache=False).logits[0]
+
+    def fast_products(self) -> AbstractContextManager[None]:
+        """For sums and logits in float32, if the model itself tolerates bfloat16 and the CPU is faster with it."""
+        return bfloat16_products(inference_dtype(self.checkpoint.dtype, self.device) == torch.bfloat16)
 
     def fits(self, dtype: torch.dtype) -> bool:
         """Whether the whole model takes a small part of the device's memory."""

@@ -19,15 +19,17 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
         card.rename(folder / (f"README-source-{number + 1}.md" if number else SOURCE_CARD))
     # Cards get published, so a local source is named without the path to it.
     name = source.model if source.revision else Path(source.model).name
+    rank = config.get("kv_lora_rank")
+    cache = f"a latent cache of rank {rank}" if rank else f"{config.get('num_key_value_heads')} KV heads"
     lines = [
-        *("---", "tags: [uptrain, grouped-query-attention]"),
+        *("---", f"tags: [uptrain, {'multi-head-latent' if rank else 'grouped-query'}-attention]"),
         *([f"base_model: {json.dumps(name)}"] if source.revision else []),
         *("---", _MARK, ""),
-        f"# {_as_code(name)} with {config.get('num_key_value_heads')} KV heads",
+        f"# {_as_code(name)} with {cache}",
         "",
         *(f"{number}. {_in_words(stage)}" for number, stage in enumerate(manifest.stages, start=1)),
         "",
-        "Merging heads costs quality, above all in recalling from the context. Compare it with its source by "
+        "A smaller cache costs quality, above all in recalling from the context. Compare it with its source by "
         f"`uptrain eval` before you rely on it. The source's licence applies, and `{MANIFEST}` has the settings.",
     ]
     card.write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -35,7 +37,9 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
 
 def _in_words(stage: Stage) -> str:
     settings, results = stage.settings, stage.results
-    if stage.command == "convert":
+    if settings.get("latent"):
+        done = "Keys and values fitted into a latent of {latent} numbers and {rope_dim} that rotate.".format(**settings)
+    elif stage.command == "convert":
         wider = f", stored as heads {settings['widen']} times as wide" * (settings["widen"] > 1)
         done = f"KV heads merged into {settings['groups']} groups by `{settings['method']}`{wider}."
     else:

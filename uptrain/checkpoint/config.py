@@ -28,7 +28,10 @@ class Geometry:
             layers=getattr(config, "num_decoder_layers", None) or config.num_hidden_layers,
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            # A latent's `head_dim` is only its rotating part.
+            head_dim=getattr(config, "qk_head_dim", None)
+            or getattr(config, "head_dim", None)
+            or config.hidden_size // heads,
         )
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from uptrain.checkpoint.hub import Repository
 from uptrain.checkpoint.manifest import MANIFEST
-from uptrain.checkpoint.weight_files import PICKLED_WEIGHTS, WEIGHTS, weight_files
+from uptrain.checkpoint.weight_index import PICKLED_WEIGHTS, WEIGHTS, weight_files
 from uptrain.errors import UserError
 from uptrain.folders import read_json_object
 from uptrain.progress import log

@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig
 from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.experts import stacked, stored_parts
 from uptrain.checkpoint.location import Location
-from uptrain.checkpoint.weight_files import stored_tensors, weight_files
+from uptrain.checkpoint.weight_files import stored_tensors
+from uptrain.checkpoint.weight_index import weight_files
 from uptrain.errors import UserError
 from uptrain.families import HOSTS, Family, family_of
 from uptrain.families.host import LazyTensors, RawConfig

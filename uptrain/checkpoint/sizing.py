@@ -1,7 +1,7 @@
 """Any model's cache and weights, sized from its config. Usual families need neither torch nor transformers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from uptrain.errors import UserError
@@ -17,6 +17,7 @@ _SPELLINGS = {
     "context": ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
     "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
 }
+_LATENT_KEYS = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "q_lora_rank")
 _ESSENTIAL = ("layers", "hidden", "heads", "vocabulary")
 # fmt: off
 _UNGATED_MLP = {
@@ -50,13 +51,15 @@ class Size:
     kv_heads: int
     head_dim: int
     hidden: int
-    latent: int | None
-    """Under multi-head latent attention, the values that a layer caches for a token, whatever its heads."""
+    latent: tuple[int, int] | None
+    """Under multi-head latent attention, its rank and rotating width: all that a layer caches for a token."""
     windows: list[int | None]
     """For each layer that has a cache, the most tokens that it keeps."""
     context: int | None
     parameters: int
     """From the shapes of the matrices. A recurrent layer is taken to be as large as an attention layer."""
+    attention_parameters: int
+    """In one layer."""
     embedding_parameters: int
     expert_parameters: int
     active_expert_share: float
@@ -70,7 +73,10 @@ class Size:
         kv_heads, head_dim = _kv_heads(get, heads), _count(get, "head_dim") or hidden // heads
         attention, latent = 2 * hidden * head_dim * (heads + kv_heads), None
         if get("kv_lora_rank"):
-            attention, latent = _latent_attention(get, hidden, heads), get("kv_lora_rank") + get("qk_rope_head_dim")
+            attention, latent = (
+                latent_attention_parameters(hidden, heads, *map(get, _LATENT_KEYS)),
+                (get("kv_lora_rank"), get("qk_rope_head_dim")),
+            )
         dense, experts = _mlp_parameters(get, layers, hidden)
         tied = get("tie_word_embeddings")
         embeddings = (
@@ -79,18 +85,32 @@ class Size:
         return cls(
             *(heads, kv_heads, head_dim, hidden, latent, _windows(get, layers), _count(get, "context") or None),
             parameters=embeddings + layers * attention + dense + experts,
+            attention_parameters=attention,
             embedding_parameters=embeddings,
             expert_parameters=experts,
             active_expert_share=(get("num_experts_per_tok") or 1) / (_count(get, "experts") or 1),
         )
 
-    def cached_values(self, tokens: int, kv_heads: int | None = None) -> int:
-        """In one request of this length."""
-        per_layer = self.latent or 2 * (kv_heads or self.kv_heads) * self.head_dim
-        return per_layer * sum(min(tokens, window or tokens) for window in self.windows)
+    @property
+    def values_per_layer(self) -> int:
+        """Cached for one token."""
+        return sum(self.latent) if self.latent else 2 * self.kv_heads * self.head_dim
 
-    def parameters_with(self, kv_heads: int) -> int:
-        return self.parameters - 2 * len(self.windows) * self.hidden * self.head_dim * (self.kv_heads - kv_heads)
+    def attention_flops(self, tokens: int) -> int:
+        """To decode one token after this many. Every head reads a latent whole, as its key and again as its value."""
+        widths = sum(self.latent) + self.latent[0] if self.latent else 2 * self.head_dim
+        return 2 * self.heads * widths * self.cached_tokens(tokens)
+
+    def cached_tokens(self, tokens: int) -> int:
+        """Over all layers, in one request of this length."""
+        return sum(min(tokens, window or tokens) for window in self.windows)
+
+    def cached_values(self, tokens: int) -> int:
+        return self.values_per_layer * self.cached_tokens(tokens)
+
+    def with_attention(self, parameters: int) -> "Size":
+        change = len(self.windows) * (parameters - self.attention_parameters)
+        return replace(self, parameters=self.parameters + change, attention_parameters=parameters)
 
     def idle_parameters(self, batch: int) -> float:
         """Those of the experts that no token of a decoding step is expected to use."""
@@ -145,10 +165,11 @@ def _windows(get: Lookup, layers: int) -> list[int | None]:
     return [get(key) if key else get("attention_window_size") for key in keys]
 
 
-def _latent_attention(get: Lookup, hidden: int, heads: int) -> int:
-    rank, turning, still, value = map(get, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
+def latent_attention_parameters(
+    hidden: int, heads: int, rank: int, turning: int, still: int, value: int, query_rank: int | None = None
+) -> int:
     query_rows = heads * (turning + still)
-    query = (hidden + query_rows) * get("q_lora_rank") if get("q_lora_rank") else hidden * query_rows
+    query = (hidden + query_rows) * query_rank if query_rank else hidden * query_rows
     return query + hidden * (rank + turning) + rank * heads * (still + value) + heads * value * hidden
 
 

@@ -1,4 +1,4 @@
-"""Find a checkpoint's weight files, and read tensors from them one at a time."""
+"""Read tensors from a checkpoint's weight files, one at a time."""
 
 import pickle
 import zipfile
@@ -11,11 +11,7 @@ import torch
 from safetensors import safe_open
 
 from uptrain.errors import UserError, one_line
-from uptrain.folders import read_json_object
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
-PICKLED_WEIGHTS = "pytorch_model.bin"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -24,15 +20,6 @@ class Stored(NamedTuple):
     is_float: bool
     """Of 16 bits or more."""
     read: Callable[[], torch.Tensor]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    for name in (WEIGHTS, PICKLED_WEIGHTS):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return _shards(index)
-    raise UserError(f"{folder} has no {WEIGHTS} or {PICKLED_WEIGHTS}, whole or in shards.")
 
 
 def stored_tensors(file: Path) -> dict[str, Stored]:
@@ -54,19 +41,6 @@ def read_tensor(file: Path, name: str) -> torch.Tensor:
     """A view of the file's pages, which costs no memory of our own."""
     with safe_open(file, framework="pt") as stored:
         return stored.get_tensor(name)
-
-
-def _shards(index: Path) -> list[Path]:
-    weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{index} has no weight_map.")
-    names = sorted({str(name) for name in weight_map.values()})
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise UserError(f"{index} points outside its folder, at {name}.")
-        if not (index.parent / name).is_file():
-            raise UserError(f"{index.parent / name} is missing, though the index lists it. Download or copy it again.")
-    return [index.parent / name for name in names]
 
 
 def _in_safetensors(file: Path) -> dict[str, Stored]:

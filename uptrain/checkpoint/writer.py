@@ -13,7 +13,7 @@ from uptrain.checkpoint.card import write_card
 from uptrain.checkpoint.experts import as_stored
 from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.manifest import MANIFEST, Manifest
-from uptrain.checkpoint.weight_files import WEIGHTS, WEIGHTS_INDEX
+from uptrain.checkpoint.weight_index import WEIGHTS, WEIGHTS_INDEX
 from uptrain.families.host import RawConfig
 from uptrain.families.modelling import MODELLING_FILES
 

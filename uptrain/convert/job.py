@@ -3,28 +3,31 @@
 import shlex
 from collections.abc import Container
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 from uptrain.cards import tensor_parallel_sizes
-from uptrain.checkpoint.config import Geometry, parse_config, skeleton
+from uptrain.checkpoint.config import parse_config, skeleton
+from uptrain.checkpoint.heads import fused
 from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
-from uptrain.checkpoint.reader import hosted, hosted_config, open_checkpoint, read_config
+from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint, read_config
+from uptrain.checkpoint.sizing import Size
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.convert.fit.encoder_decoder import fit_encoder_decoder
-from uptrain.convert.fit.job import fit
-from uptrain.convert.heads import fused
+from uptrain.convert.fit.job import Fitted, fit
 from uptrain.convert.pooling import pooled_tensors
-from uptrain.convert.target import target_config
 from uptrain.data.generated import require_writer
 from uptrain.data.sources import data_identity, documents
+from uptrain.errors import UserError
 from uptrain.families import family_of
 from uptrain.families.host import RawConfig
-from uptrain.families.servers import where_it_loads
 from uptrain.folders import require_disk_space, require_free, staged, working_on
 from uptrain.progress import log
 from uptrain.settings import SELF, ConvertSettings
+from uptrain.targets import Target
+from uptrain.targets.choice import chosen
+from uptrain.targets.converter import Converter
+from uptrain.targets.servers import where_it_loads
 
 USABLE_PERPLEXITY_RATIO = 10
 
@@ -37,23 +40,31 @@ class Conversion:
     parameters: tuple[int, int]
     held_out_perplexity: tuple[float, float] | None = None
     writes_text: bool = True
+    options: str = ""
+    """The explicit ones that name the shape."""
+    linear_source_kl: float | None = None
+    """What dropping the source's biases or head norms alone costs, if the target has no place for them."""
 
     def summary(self) -> str:
         kv_before, kv_after = self.kv_bytes_per_token
         before, after = self.parameters
         lines = [
-            f"Wrote {self.out}",
+            f"Wrote {self.out}" + f" with {self.options}" * bool(self.options),
             f"Parameters: {before:,} -> {after:,} ({after / before - 1:+.1%})",
             f"KV bytes per token: {kv_before:,} -> {kv_after:,} ({kv_before / kv_after:.3g}x smaller)",
         ]
         if self.held_out_perplexity:
             lines.append("Held-out perplexity: {:,.2f} -> {:,.2f}".format(*self.held_out_perplexity))
+        if self.linear_source_kl is not None:
+            lines.append(
+                f"Held-out KL from replacing its attention's biases or norms alone: {self.linear_source_kl:.3f}"
+            )
         return "\n".join(lines)
 
     def __str__(self) -> str:
         unusable = "This model is unusable until it is uptrained"
-        if self.kv_bytes_per_token[0] == self.kv_bytes_per_token[1]:
-            return f"{self.summary()}\nNo heads were merged. For a smaller cache, choose fewer --groups."
+        if self.kv_bytes_per_token[0] <= self.kv_bytes_per_token[1]:
+            return f"{self.summary()}\nThe cache is no smaller. Choose fewer --groups, or a lower --cache or --latent."
         if self.held_out_perplexity is None:
             advice = f"{unusable} (`--method fit` gives a far better start)."
         elif self.held_out_perplexity[1] <= USABLE_PERPLEXITY_RATIO * self.held_out_perplexity[0]:
@@ -66,8 +77,8 @@ class Conversion:
         return f"{self.summary()}\n{advice} Next:\n  {command}"
 
 
-def check_inputs(settings: ConvertSettings, location: Location) -> RawConfig:
-    """Fail now, before any download of weights, for what would fail later. Returns the converted model's config."""
+def check_inputs(settings: ConvertSettings, location: Location) -> tuple[Target, Converter]:
+    """Fail now, before any download of weights, for what would fail later."""
     source_config, _ = hosted_config(read_config(location))
     if settings.wandb_project:
         from uptrain.report.tracking import require_login
@@ -77,57 +88,88 @@ def check_inputs(settings: ConvertSettings, location: Location) -> RawConfig:
         require_writer(parse_config(source_config))
     elif settings.calibration:
         documents(settings.calibration)
-    return target_config(source_config, settings.groups, settings.widen)
+    target, converter = chosen(settings, source_config)
+    if settings.context and settings.context > converter.context:
+        raise UserError(
+            f"--context {settings.context} is more than the result's context of {converter.context} tokens."
+        )
+    return target, converter
 
 
 def convert(settings: ConvertSettings) -> Conversion:
-    """Write a checkpoint with the KV cache of `settings.groups` heads."""
+    """Write a checkpoint with a smaller KV cache."""
     location = locate(settings.model)
-    out = settings.out or Path(f"{Path(location.name).name}-gqa{settings.groups}")
+    if settings.out:
+        require_free(settings.out)
+    target, converter = check_inputs(settings, location)
+    out = settings.out or Path(f"{Path(location.name).name}-{target.label}")
     require_free(out)
-    config = check_inputs(settings, location)
-    source = hosted(open_checkpoint(location))
-    family = family_of(source.config.model_type)
-    before, after = Geometry.of(source.config), Geometry.of(parse_config(config))
-    suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
-    if sizes := [size for size in suit_queries if size not in suit_both]:
-        log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
-    log.info("%s", where_it_loads(config["model_type"], widened=settings.widen > 1))
+    config, source = converter.config(), hosted(open_checkpoint(location))
+    before, after = Size.of(source.raw_config), Size.of(config)
+    _announce(target, converter, settings, before, after)
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config, source.tied), _parameter_count(config, source.tied)
     width = source.dtype.itemsize
-    kv_bytes = before.kv_values_per_token * width, after.kv_values_per_token * width
     stage = Stage(
         command="convert",
-        settings=settings.model_dump(mode="json", exclude={"model", "out", "wandb_project"}),
+        settings=settings.model_dump(mode="json", exclude={"model", "out", "wandb_project"}) | target.options,
         data=settings.calibration and data_identity(settings.calibration),
     )
 
     with working_on(out) as work:
         require_disk_space(work, parameters[1] * width)
         if settings.method == "fit":
-            fitter = fit_encoder_decoder if family.cross_attention else partial(fit, work=work)
-            replacements, stage.results, stage.data_fingerprint = fitter(source, family, config, settings)
+            config, replacements, stage.results, stage.data_fingerprint = _fitted(source, converter, settings, work)
         else:
-            replacements = pooled_tensors(source, family, settings)
+            replacements = pooled_tensors(source, converter.family, after.kv_heads, settings)
         origin = Source(model=location.name, revision=location.revision)
         # A conversion that was never uptrained would make a poor teacher.
         if earlier and earlier.stages[-1].command == "convert":
             origin = earlier.source
         manifest = Manifest(source=origin, stages=[*(earlier.stages if earlier else []), stage])
-        available = source.tensors | replacements | fused(replacements, family)
+        joined = fused(replacements, family_of(config["model_type"]))
+        available = converter.finished(source.tensors | replacements | joined)
         tensors = (
             (name, available[name]()) for name in skeleton(parse_config(config)).state_dict() if name in available
         )
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, location, manifest)
     perplexity = stage.results.get("held_out_perplexity")
-    measured = perplexity and (perplexity["before"], perplexity["after"])
-    conversion = Conversion(out, kv_bytes, parameters, measured, writes_text=not family.cross_attention)
+    conversion = Conversion(
+        out,
+        (before.cached_values(1) * width, after.cached_values(1) * width),
+        parameters,
+        perplexity and (perplexity["before"], perplexity["after"]),
+        writes_text=not converter.family.cross_attention,
+        options=str(target),
+        linear_source_kl=stage.results.get("held_out_kl_of_linear_source"),
+    )
     # Pooling measures nothing, and W&B would take as long to start as pooling does to finish.
     if settings.method == "fit" or settings.wandb_project:
         _track(conversion, manifest, settings)
     return conversion
+
+
+def _fitted(source: Checkpoint, converter: Converter, settings: ConvertSettings, work: Path) -> Fitted:
+    if converter.family.cross_attention:
+        return fit_encoder_decoder(source, converter, settings)
+    return fit(source, converter, settings, work)
+
+
+def _announce(target: Target, converter: Converter, settings: ConvertSettings, before: Size, after: Size) -> None:
+    if settings.cache:
+        log.info(
+            "Chose %s, which keeps %.1f%% of the cache.", target, 100 * after.values_per_layer / before.values_per_layer
+        )
+    suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
+    if sizes := [size for size in suit_queries if size not in suit_both]:
+        log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
+    if converter.context < (before.context or 0):
+        log.warning(
+            "Note: the output's class has no sliding window, so its context is only that window: %d tokens.",
+            converter.context,
+        )
+    log.info("%s", where_it_loads(converter.config()))
 
 
 def _track(conversion: Conversion, manifest: Manifest, settings: ConvertSettings) -> None:

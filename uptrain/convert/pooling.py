@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from uptrain.checkpoint.config import Geometry
+from uptrain.checkpoint.heads import neighbours, regrouped_by_head, unfused, within
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.convert.heads import neighbours, regrouped_by_head, unfused
 from uptrain.families import Family
 from uptrain.families.host import LazyTensors
 from uptrain.settings import ConvertSettings
 
 
-def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings) -> LazyTensors:
+def pooled_tensors(source: Checkpoint, family: Family, count: int, settings: ConvertSettings) -> LazyTensors:
     """Replacements for the source's K and V weights and biases, and for their norms."""
     geometry = Geometry.of(source.config)
     separate = unfused(source.tensors, family, geometry)
@@ -23,7 +23,7 @@ def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings
     spread = getattr(source.config, "initializer_range", source.config.hidden_size**-0.5)
 
     def pooled(name: str) -> Tensor:
-        heads = tensors[name]().unflatten(0, (settings.groups, -1, geometry.head_dim))
+        heads = tensors[name]().unflatten(0, (count, -1, geometry.head_dim))
         if settings.method == "first" or heads.shape[1] == 1:
             merged = heads[:, 0]
         elif settings.method == "mean":
@@ -45,8 +45,8 @@ def pooled_tensors(source: Checkpoint, family: Family, settings: ConvertSettings
     ]
     replacements = separate | {name: partial(pooled, name) for name in names if name in tensors}
     merge = itemgetter(0) if settings.method == "first" else partial(torch.mean, dim=0)
-    groups = neighbours(geometry.kv_heads, settings.groups)
+    groups = neighbours(geometry.kv_heads, count)
     for block in blocks:
-        norms = regrouped_by_head(tensors, block, family, geometry, groups, merge)
+        norms = regrouped_by_head(within(tensors, block), family, geometry, groups, merge)
         replacements |= {f"{block}.{name}": norm.clone for name, norm in norms.items()}
     return replacements

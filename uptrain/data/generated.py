@@ -1,7 +1,8 @@
 """`self`: text that the source model writes, for owners who lack its pre-training data."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from uptrain.progress import progress_bar
 
 # Each purpose has its own random stream, so that text written for scoring is never trained on.
 Purpose = Literal["calibration", "training", "held out", "evaluation"]
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+"""Supplies zeros of a shape."""
 
 _CACHE_BYTES_ON_CPU = 2**30
 _MAX_ROWS = 256
@@ -45,21 +49,46 @@ def generate_documents(
     # A step costs about the same for one row as for many, so few tokens are written as shorter texts.
     length = max(2, min(length, batch_tokens // _MIN_ROWS))
     rows = min(_MAX_ROWS, max(1, batch_tokens // length))
-    cache_name = cache_argument(model)
     random = np.random.default_rng([seed, *purpose.encode()])
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
         for done in range(0, tokens, rows * length):
-            latest = torch.full((min(rows, -(-(tokens - done) // length)), 1), start, device=model.device)
-            # A cache that grows is copied at every step, which would take most of the time.
-            columns, cache = [latest], StaticCache(config=model.config, max_cache_len=length)
-            for _ in range(length - 1):
-                with torch.no_grad():
-                    logits = model(latest, **{cache_name: cache}, use_cache=True).logits[:, -1, : len(tokenizer)]
-                latest = sample(logits, torch.from_numpy(random.random(len(logits))))[:, None]
-                columns.append(latest)
-                bar.update(min(len(latest), tokens - bar.n))
-            yield from torch.cat(columns, dim=1).to("cpu", torch.int32).numpy()
+            openings = [[start]] * min(rows, -(-(tokens - done) // length))
+            yield from continued(
+                model, len(tokenizer), openings, length, random, lambda n: bar.update(min(n, tokens - bar.n))
+            )
         bar.update(tokens - bar.n)
+
+
+@torch.no_grad()
+def continued(
+    model: PreTrainedModel,
+    vocabulary: int,
+    openings: list[list[int]],
+    length: int,
+    random: np.random.Generator,
+    note_tokens: Callable[[int], object],
+    temperature: float = 1.0,
+    allocate: Allocate | None = None,
+) -> Tokens:
+    """[openings, length]. All rows go a token at a time, so openings of any lengths need no padding."""
+    ids = torch.tensor([(opening + [-1] * length)[:length] for opening in openings], device=model.device)
+    # A cache that grows is copied at every step, which would take most of the time.
+    cache, cache_name = StaticCache(config=model.config, max_cache_len=length), cache_argument(model)
+    if allocate:
+        for layer in cache.layers:
+            layer.lazy_initialization = partial(_initialise_elsewhere, layer, allocate)
+    for place in range(1, length):
+        logits = model(ids[:, place - 1, None], **{cache_name: cache}, use_cache=True).logits[:, -1, :vocabulary]
+        drawn = sample(logits / temperature, torch.from_numpy(random.random(len(logits))))
+        ids[:, place] = drawn.where(ids[:, place] < 0, ids[:, place])
+        note_tokens(len(ids))
+    return ids.to("cpu", torch.int32).numpy()
+
+
+def _initialise_elsewhere(layer: Any, allocate: Allocate, *states: Tensor) -> None:
+    type(layer).lazy_initialization(layer, *states)
+    layer.keys, layer.values = (allocate(each.shape, each.dtype) for each in (layer.keys, layer.values))
+    del layer.lazy_initialization  # It refers to the layer, and would keep the cache alive.
 
 
 def sample(logits: Tensor, uniform: Tensor) -> Tensor:

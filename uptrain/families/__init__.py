@@ -39,6 +39,9 @@ FAMILIES = {
     modelling.T5: _t5_attention("layer.0.SelfAttention", _t5_attention("layer.1.EncDecAttention")),
 }
 
+# What a target can write, though it is no source.
+_OUTPUTS = {"deepseek_v3": Family(key="self_attn.kv_a_proj_with_mqa", value="self_attn.kv_b_proj")}
+
 # Families that ignore `num_key_value_heads`, each rewritten as an equivalent one that honours it.
 HOSTS = {
     "bloom": unrotated.BLOOM,
@@ -52,10 +55,10 @@ HOSTS = {
 
 
 def family_of(model_type: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES | _OUTPUTS:
         known = ", ".join(sorted((FAMILIES | HOSTS).keys() - modelling.MODELLING_FILES.keys()))
         raise UserError(f"The model type {model_type!r} is not supported. Known types: {known}.")
-    return FAMILIES[model_type]
+    return (FAMILIES | _OUTPUTS)[model_type]
 
 
 def blocks_of(model: PreTrainedModel) -> Any:

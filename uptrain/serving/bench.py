@@ -70,7 +70,7 @@ class Bench(BaseModel):
             for first in [firsts[row.batch, row.context]]
         ]
         header = ["Model", "Batch", "Context", "KV cache", "Decode tokens/s", "Roofline", "Speed-up", "Roofline"]
-        notes = [f"On {self.hardware}.", "Fewer KV heads are faster only where the cache outweighs the weights."]
+        notes = [f"On {self.hardware}.", "A smaller cache is faster only where the cache outweighs the weights."]
         notes += [f"Batch {batch:,} at context {context:,} does not fit in memory." for batch, context in self.skipped]
         tables = [text_table(["Model", "Prompt", "Prefill tokens/s", "Roofline"], prefill), text_table(header, decode)]
         return "\n\n".join([*tables, "\n".join(notes)])
@@ -93,11 +93,11 @@ def bench(settings: BenchSettings) -> Bench:
         if model.config.is_encoder_decoder or not model.is_backend_compatible():
             raise UserError(f"{name} has its own attention code in transformers, which bench can't time fairly.")
 
-    def bound(model: PreTrainedModel, tokens: int, outputs: int, cache_bytes: int = 0) -> float:
+    def bound(model: PreTrainedModel, tokens: int, outputs: int, cache_bytes: int = 0, attention: int = 0) -> float:
         """Tokens a second. The input embeddings are only looked up, and the head runs only for the outputs."""
         head = model.get_output_embeddings().weight.numel()
         blocks = model.base_model.num_parameters(exclude_embeddings=True)
-        work = 2 * (blocks * tokens + head * outputs)
+        work = 2 * (blocks * tokens + head * outputs) + attention
         return tokens / roofline_seconds(dtype.itemsize * (blocks + head) + cache_bytes, work, bandwidth, flops)
 
     hardware = f"{device_name(device)} in {str(dtype).removeprefix('torch.')}"
@@ -122,8 +122,10 @@ def bench(settings: BenchSettings) -> Bench:
                 result.skipped.append((batch, context))
             else:
                 timed = _decoding(models, batch, context, rounds)
-                for name, model, (seconds, cache_bytes) in zip(settings.models, models, timed, strict=True):
-                    roofline = bound(model, batch, batch, cache_bytes)
+                for name, model, size, (seconds, cache_bytes) in zip(
+                    settings.models, models, sizes, timed, strict=True
+                ):
+                    roofline = bound(model, batch, batch, cache_bytes, batch * size.attention_flops(context))
                     speeds = {"tokens_per_second": batch / seconds, "roofline_tokens_per_second": roofline}
                     result.decode.append(
                         Decode(model=name, batch=batch, context=context, cache_bytes=cache_bytes, **speeds)

@@ -1,9 +1,12 @@
 """Decode as a server does: into a cache that is allocated once, reading each K and V once for its whole group.
 
 transformers' usual cache is copied at every step, and its fixed one has K and V repeated for each query head.
-Timing either would say more about those copies than about the model.
+A latent it expands to every head's K and V.
+Timing any of those would say more about those copies than about the model.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,6 +27,7 @@ class Decoder:
     def __init__(self, model: PreTrainedModel, prompt: Tensor, context: int, steps: int) -> None:
         """What a cache holds makes no difference to speed, so most of it can be noise instead of a long prefill."""
         self.model, self.length = model, context - steps
+        self._latent_attentions = [module for module in model.modules() if hasattr(module, "expand_kv")]
         self.cache = StaticCache(config=model.config, max_cache_len=context)
         real = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
         for number, layer in enumerate(real.layers):
@@ -44,14 +48,40 @@ class Decoder:
         """[batch, 1] to the next logits."""
         config, usual = self.model.config, self.model.config._attn_implementation
         self.length += 1
+        attend = _latent_decoding if self._latent_attentions else _grouped_decoding
         # Not as an argument of the model, which some families don't pass on.
-        AttentionInterface.register(_GROUPED_DECODING, partial(_grouped_decoding, filled=self.length))
+        AttentionInterface.register(_GROUPED_DECODING, partial(attend, filled=self.length))
         config._attn_implementation = _GROUPED_DECODING
         try:
             cache = {cache_argument(self.model): self.cache}
-            return self.model(token_ids, **cache, use_cache=True).logits[:, -1]
+            with _latents_unexpanded(self._latent_attentions):
+                return self.model(token_ids, **cache, use_cache=True).logits[:, -1]
         finally:
             config._attn_implementation = usual
+
+
+@contextmanager
+def _latents_unexpanded(attentions: list[Any]) -> Iterator[None]:
+    for attention in attentions:
+        attention.expand_kv = lambda *cached: cached
+    try:
+        yield
+    finally:
+        for attention in attentions:
+            del attention.expand_kv
+
+
+def _latent_decoding(
+    module: Any, query: Tensor, latent: Tensor, rotating: Tensor, attention_mask: None, *, filled: int, **options: Any
+) -> tuple[Tensor, None]:
+    """The latent's readers are applied to the one query and the one output, and not to every cached token."""
+    widths = module.qk_nope_head_dim, module.v_head_dim
+    for_keys, for_values = module.kv_b_proj.weight.unflatten(0, (query.shape[1], -1)).split(widths, dim=1)
+    latent, rotating, query = latent[:, 0, :filled], rotating[:, 0, :filled], query[:, :, 0] * options["scaling"]
+    absorbed = torch.einsum("bhs,hsr->bhr", query[..., : widths[0]], for_keys)
+    scores = torch.baddbmm(query[..., widths[0] :] @ rotating.mT, absorbed, latent.mT)
+    mixed = scores.softmax(-1, dtype=torch.float32).to(latent.dtype) @ latent
+    return torch.einsum("bhr,hvr->bhv", mixed, for_values)[:, None], None
 
 
 def _grouped_decoding(

@@ -16,11 +16,13 @@ from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from uptrain.errors import UserError
-from uptrain.families.servers import EXPORTED_AS_GGUF
+from uptrain.families.host import RawConfig
 from uptrain.folders import require_disk_space, working_on
 from uptrain.progress import progress_bar
 from uptrain.serving.vocabulary import add_vocabulary
 from uptrain.settings import ExportSettings
+from uptrain.targets.servers import LATENT_TYPE, refusal
+from uptrain.targets.units import units_of
 from uptrain.units import bytes_in_words
 
 _TYPES = {
@@ -42,12 +44,13 @@ def export(settings: ExportSettings) -> Export:
     """Matrices keep their dtype. llama.cpp's own `llama-quantize` can shrink them afterwards."""
     file, location = settings.gguf, locate(settings.model)
     _require_new(file)
-    _require_exportable(parse_config(read_config(location)))
+    _require_exportable(read_config(location))
     checkpoint = open_checkpoint(location)
     config, rotary = checkpoint.config, skeleton(checkpoint.config).base_model.rotary_emb
     # llama.cpp's qwen2 takes no other width or frequencies. Its llama does, and takes the biases too.
     is_usual = config.rope_parameters["rope_type"] == "default" and not checkpoint.raw_config.get("head_dim")
     architecture = gguf.MODEL_ARCH.QWEN2 if config.model_type == "qwen2" and is_usual else gguf.MODEL_ARCH.LLAMA
+    architecture = gguf.MODEL_ARCH.DEEPSEEK2 if config.model_type == LATENT_TYPE else architecture
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
     _add_shape(writer, checkpoint)
     writer.add_rope_scaling_attn_factors(float(rotary.attention_scaling))
@@ -78,14 +81,12 @@ def _require_new(file: Path) -> None:
         raise UserError(f"{file} already exists. Give --gguf another name, or remove it.")
 
 
-def _require_exportable(config: PreTrainedConfig) -> None:
-    if config.model_type not in EXPORTED_AS_GGUF:
-        raise UserError(f"GGUF export takes {', '.join(EXPORTED_AS_GGUF)} checkpoints, not {config.model_type}.")
-    if config.hidden_act not in ("silu", "swish"):
-        raise UserError(f"llama.cpp would run this model's {config.hidden_act} activation as silu.")
-    rope = config.rope_parameters
-    if rope["rope_type"] == "dynamic" or rope.get("short_factor") != rope.get("long_factor"):
-        raise UserError("This model's RoPE frequencies change with the length, which GGUF export can't express.")
+def _require_exportable(raw: RawConfig) -> None:
+    units_of(parse_config(raw))
+    if reason := refusal("llama.cpp", raw):
+        raise UserError(
+            f"llama.cpp can't run this checkpoint: {reason}. `convert --server llama.cpp` makes only those that it can."
+        )
 
 
 def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
@@ -101,11 +102,30 @@ def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_block_count(geometry.layers)
     writer.add_head_count(geometry.heads)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if config.model_type == LATENT_TYPE:
+        _add_latent(writer, config)
+        return
     writer.add_head_count_kv(geometry.kv_heads)
     writer.add_key_length(geometry.head_dim)
     writer.add_value_length(geometry.head_dim)
     writer.add_rope_dimension_count(geometry.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+
+def _add_latent(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
+    """To llama.cpp the latent is one KV head. It asks about experts even where every layer is dense."""
+    writer.add_head_count_kv(1)
+    writer.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
+    writer.add_value_length(config.kv_lora_rank)
+    writer.add_key_length_mla(config.qk_head_dim)
+    writer.add_value_length_mla(config.v_head_dim)
+    writer.add_rope_dimension_count(config.qk_rope_head_dim)
+    writer.add_kv_lora_rank(config.kv_lora_rank)
+    writer.add_q_lora_rank(0)
+    writer.add_leading_dense_block_count(config.num_hidden_layers)
+    writer.add_expert_feed_forward_length(config.intermediate_size)
+    writer.add_expert_shared_count(0)
+    writer.add_expert_weights_scale(1.0)
 
 
 def _tensors(checkpoint: Checkpoint, architecture: gguf.MODEL_ARCH) -> Iterator[tuple[str, Callable[[], Tensor]]]:
@@ -116,8 +136,19 @@ def _tensors(checkpoint: Checkpoint, architecture: gguf.MODEL_ARCH) -> Iterator[
         """llama.cpp's llama rotates neighbouring rows, where transformers pairs one half of a head with the other."""
         return read().unflatten(0, (-1, 2, geometry.head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
+    def readers(read: Callable[[], Tensor], of_keys: bool) -> Tensor:
+        """llama.cpp applies the keys' to each query, so it wants them transposed, and apart from the values'."""
+        heads, still = read().unflatten(0, (geometry.heads, -1)), checkpoint.config.qk_nope_head_dim
+        return heads[:, :still].mT if of_keys else heads[:, still:]
+
     for name, read in checkpoint.tensors.items():
-        if name not in checkpoint.tied:
+        if ".kv_b_proj." in name:
+            for part in ("k", "v"):
+                yield (
+                    str(names.get_name(name.replace("kv_b", f"{part}_b"), (".weight",))),
+                    partial(readers, read, part == "k"),
+                )
+        elif name not in checkpoint.tied:
             rotates = architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name)
             yield str(names.get_name(name, (".weight", ".bias"))), partial(paired, read) if rotates else read
 
@@ -130,4 +161,4 @@ def _frequency_factors(frequencies: Tensor, config: PreTrainedConfig) -> Tensor:
 
 def _as_stored(tensor: Tensor) -> Tensor:
     """llama.cpp wants its vectors in float32."""
-    return (tensor if tensor.dim() == 2 else tensor.float()).contiguous()
+    return (tensor if tensor.dim() > 1 else tensor.float()).contiguous()

@@ -1,4 +1,4 @@
-"""`uptrain plan`: what each group count saves and costs, from the config alone."""
+"""`uptrain plan`: what each shape of cache saves and costs, from the config alone."""
 
 import math
 from dataclasses import replace
@@ -12,6 +12,7 @@ from uptrain.checkpoint.sizing import Size
 from uptrain.folders import read_json_object
 from uptrain.settings import PlanSettings
 from uptrain.tables import text_table
+from uptrain.targets import TARGETS
 from uptrain.units import GIB, bytes_in_words, count_in_words
 
 _USUAL_CONTEXT = 8192
@@ -37,7 +38,10 @@ class Budget(BaseModel):
 
 
 class Option(BaseModel):
+    options: str = ""
+    """What to give `convert`. Empty for the source."""
     groups: int
+    """KV heads. Under a latent, every head has keys and values of its own."""
     parameters: int
     bits16: Cache
     fp8: Cache
@@ -58,22 +62,23 @@ class Plan(BaseModel):
     gpus: int
     notes: list[str]
     options: list[Option]
-    """The source comes first."""
+    """The source, then its grouped shapes."""
+    latents: list[Option] = []
 
     def __str__(self) -> str:
-        source, *converted = self.options
+        source, *converted = everything = [*self.options, *self.latents]
         serving = [
             [
-                f"{option.groups}{' (now)' * (option is source)}",
+                option.options or "now",
                 f"{option.bits16.bytes_per_token:,}",
                 " / ".join(bytes_in_words(cache.bytes) for cache in (option.bits16, option.fp8)),
                 " / ".join(f"{cache.requests:,}" for cache in (option.bits16, option.fp8)),
                 " / ".join(f"{cache.decode_tokens_per_second:,.0f}" for cache in (option.bits16, option.fp8)),
                 ", ".join(map(str, option.tensor_parallel_sizes)),
             ]
-            for option in self.options
+            for option in everything
         ]
-        header = ["Groups", "KV bytes/token", "KV cache", "Requests that fit", "Most tokens/s", "Tensor parallel"]
+        header = ["Shape", "KV bytes/token", "KV cache", "Requests that fit", "Most tokens/s", "Tensor parallel"]
         sections = [
             f"{self.model}: about {count_in_words(source.parameters)} parameters.\n"
             f"Serving {self.batch:,} requests of {self.context:,} tokens on {self.gpus} x {self.gpu}. "
@@ -83,15 +88,16 @@ class Plan(BaseModel):
         if converted:
             budgets = [f"GPU-hours for {count_in_words(budget.tokens)} tokens" for budget in converted[0].budgets]
             training = [
-                [str(each.groups), bytes_in_words(each.training_bytes), *(f"{b.gpu_hours:,.1f}" for b in each.budgets)]
+                [each.options, bytes_in_words(each.training_bytes), *(f"{b.gpu_hours:,.1f}" for b in each.budgets)]
                 for each in converted
             ]
-            sections.append(text_table(["Groups", "Training memory", *budgets], training))
+            sections.append(text_table(["Shape", "Training memory", *budgets], training))
         return "\n\n".join([*sections, "\n".join(self.notes)])
 
 
 def plan(settings: PlanSettings) -> Plan:
-    size = Size.of(read_json_object(locate(settings.model).folder / "config.json"))
+    raw = read_json_object(locate(settings.model).folder / "config.json")
+    size = Size.of(raw)
     stated = {"memory_gb": settings.gpu_memory, "gb_per_second": settings.gpu_bandwidth}
     card = replace(CARDS[settings.gpu], **{key: value for key, value in stated.items() if value})  # type: ignore[arg-type]
     card_name = "GPU" if any(stated.values()) else settings.gpu
@@ -100,26 +106,32 @@ def plan(settings: PlanSettings) -> Plan:
     context = settings.context or min(size.context or _USUAL_CONTEXT, _USUAL_CONTEXT)
     pretraining = settings.pretrain_tokens or _USUAL_PRETRAINING
     budgets = [round(_PAPERS_SHARE * pretraining), *filter(None, [settings.tokens])]
-    convertible = size.windows and not size.latent
-    groups = [n for n in range(size.kv_heads, 0, -1) if size.kv_heads % n == 0] if convertible else [size.kv_heads]
-    options = [
-        Option(
-            groups=kv_heads,
-            parameters=size.parameters_with(kv_heads),
-            bits16=_cache(size, kv_heads, 2, context, settings.batch, card, gpus),
-            fp8=_cache(size, kv_heads, 1, context, settings.batch, card, gpus),
-            tensor_parallel_sizes=tensor_parallel_sizes(size.heads, kv_heads),
-            training_bytes=_training_bytes(size, kv_heads),
-            budgets=[_budget(size, kv_heads, tokens, card) for tokens in budgets if kv_heads < size.kv_heads],
+    targets = [target for kind in TARGETS for target in kind.usual(raw)] if size.windows and not size.latent else []
+    shapes = {"": size} | {str(target): target.resized(size) for target in targets}
+    options = {
+        name: Option(
+            options=name,
+            groups=shape.kv_heads,
+            parameters=shape.parameters,
+            bits16=_cache(shape, 2, context, settings.batch, card, gpus),
+            fp8=_cache(shape, 1, context, settings.batch, card, gpus),
+            tensor_parallel_sizes=tensor_parallel_sizes(shape.heads, shape.kv_heads),
+            training_bytes=_training_bytes(size, shape),
+            budgets=[_budget(size, shape, tokens, card) for tokens in budgets if name],
         )
-        for kv_heads in groups
-    ]
+        for name, shape in shapes.items()
+    }
+    latents = [options.pop(name) for name, shape in shapes.items() if name and shape.latent]
     notes = [f"Weights are 16-bit, and {_USABLE_MEMORY:.0%} of the memory is used. Tokens/s is a roofline bound."]
-    if len(options) > 1:
+    if targets:
         notes.append(
             f"Training is distillation at {_TRAINING_MFU:.0%} MFU. Its memory is over all GPUs, before activations. "
             f"The first budget is 5% of {count_in_words(pretraining)} pre-training tokens"
             f"{'' if settings.pretrain_tokens else ', an assumption that --pretrain-tokens replaces'}."
+        )
+    if latents:
+        notes.append(
+            "A latent loses far less than grouped heads of its size, but is copied to each GPU that serves it."
         )
     if size.latent:
         notes.append("This model caches one latent for all its heads (MLA), so it has no heads to merge.")
@@ -129,39 +141,40 @@ def plan(settings: PlanSettings) -> Plan:
         notes.append(f"The model's own context is only {size.context:,} tokens.")
     return Plan(
         model=settings.model,
-        kv_bytes_per_token=options[0].bits16.bytes_per_token,
+        kv_bytes_per_token=options[""].bits16.bytes_per_token,
         context=context,
         batch=settings.batch,
         gpu=f"{card_name} ({card.memory_gb:g} GB, {card.gb_per_second:,g} GB/s)",
         gpus=gpus,
         notes=notes,
-        options=options,
+        options=list(options.values()),
+        latents=latents,
     )
 
 
-def _cache(size: Size, kv_heads: int, width: int, context: int, batch: int, card: Card, gpus: int) -> Cache:
-    request, parameters = width * size.cached_values(context, kv_heads), size.parameters_with(kv_heads)
+def _cache(size: Size, width: int, context: int, batch: int, card: Card, gpus: int) -> Cache:
+    request, parameters = width * size.cached_values(context), size.parameters
     # With more GPUs than KV heads, each head's cache is copied. A latent is on every GPU.
-    held = request * (gpus if size.latent else math.ceil(gpus / kv_heads))
+    held = request * (gpus if size.latent else math.ceil(gpus / size.kv_heads))
     free = max(0.0, gpus * _USABLE_MEMORY * card.memory_gb * GIB - 2 * parameters)
     read = 2 * (parameters - size.idle_parameters(batch)) + batch * held
-    flops = 2 * batch * (parameters - size.idle_parameters(1))
+    flops = batch * (2 * (parameters - size.idle_parameters(1)) + size.attention_flops(context))
     seconds = roofline_seconds(read, flops, card.gb_per_second * 1e9, card.teraflops * 1e12) / gpus
     return Cache(
-        bytes_per_token=width * size.cached_values(1, kv_heads),
+        bytes_per_token=width * size.cached_values(1),
         bytes=batch * request,
         requests=int(free // max(1, held)),
         decode_tokens_per_second=batch / seconds,
     )
 
 
-def _training_bytes(size: Size, kv_heads: int) -> int:
+def _training_bytes(size: Size, converted: Size) -> int:
     """The blocks' weights, gradients and moments in float32; the teacher's in 16 bits; the embeddings, shared."""
     embeddings = size.embedding_parameters
-    return 16 * (size.parameters_with(kv_heads) - embeddings) + 2 * (size.parameters - embeddings) + 4 * embeddings
+    return 16 * (converted.parameters - embeddings) + 2 * (size.parameters - embeddings) + 4 * embeddings
 
 
-def _budget(size: Size, kv_heads: int, tokens: int, card: Card) -> Budget:
+def _budget(size: Size, converted: Size, tokens: int, card: Card) -> Budget:
     idle = size.idle_parameters(1)
-    flops = tokens * (6 * (size.parameters_with(kv_heads) - idle) + 2 * (size.parameters - idle))
+    flops = tokens * (6 * (converted.parameters - idle) + 2 * (size.parameters - idle))
     return Budget(tokens=tokens, gpu_hours=flops / (_TRAINING_MFU * card.teraflops * 1e12) / 3600)

@@ -81,7 +81,13 @@ def _packed_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
-    outputs = []
+    outputs, width = [], value.shape[-1]
+    # A latent's values and keys differ in width, which the flash kernels refuse.
+    widest = max(width, key.shape[-1])
+    query, key, value = (
+        functional.pad(each, (0, widest - each.shape[-1])) if each.shape[-1] < widest else each
+        for each in (query, key, value)
+    )
     # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
     pieces = (heads.to(value.dtype).split(documents.lengths, dim=2) for heads in (query, key, value))
     with sdpa_kernel(_BACKENDS):
@@ -92,7 +98,7 @@ def _packed_attention(
             output = functional.scaled_dot_product_attention(
                 q, k, v, attn_mask=mask, is_causal=mask is None, scale=scaling, enable_gqa=True
             )
-            outputs.append(output.transpose(1, 2))
+            outputs.append(output[..., :width].transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 
 

@@ -30,6 +30,7 @@ from uptrain.progress import log
 from uptrain.report.metrics import METRICS, read_metrics
 from uptrain.report.tracking import log_step, require_login, tracked_run
 from uptrain.settings import SELF, TrainSettings
+from uptrain.targets.units import units_of
 from uptrain.training.attention import kernel_name
 from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
 from uptrain.training.loading import load_pair
@@ -93,6 +94,7 @@ class _Job:
             raise UserError(
                 f"{settings.model} is of a family without grouped heads. Run `uptrain convert` on it first."
             )
+        units_of(self.student.config)
         self.tokenizer = load_tokenizer(self.student)
         self.mixture = Mixture.of(settings.data)
         self.source = self._source() if settings.loss == "distill" or SELF in self.mixture.sources else None

@@ -12,6 +12,7 @@ from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import blocks_of, family_of
 from uptrain.launch import Launch
 from uptrain.settings import TrainSettings
+from uptrain.targets.units import units_of
 from uptrain.training.attention import best_attention
 from uptrain.training.pair import Pair
 from uptrain.training.weights import add_adapters, trains_in_full
@@ -55,6 +56,9 @@ class _Loader:
     def __post_init__(self) -> None:
         self.model: PreTrainedModel = skeleton(self.checkpoint.config).requires_grad_(False)
         config = self.model.config
+        self._units = units_of(config)
+        for block in blocks_of(self.model):
+            self._units.adapt(block)
         config._attn_implementation = best_attention(self.launch.device, self.dtype, config)
         for name, buffer in self.model.named_buffers():
             buffer.data = self.checkpoint.tensors.get(name, buffer.clone)().to(self.launch.device, copy=True)
@@ -64,7 +68,7 @@ class _Loader:
 
     def read(self, name: str) -> Tensor | None:
         read = self.checkpoint.tensors.get(self._tied.get(name, name))
-        return read() if read else None
+        return self._units.natural(name, read()) if read else None
 
     def fill(self, part: nn.Module, prefix: str = "") -> None:
         """Give values to the weights that have none yet."""
@@ -78,7 +82,7 @@ class _Loader:
             if weight is None:
                 # A frozen matrix in a block is only ever multiplied, so it needs no float32 master.
                 narrow = is_block and isinstance(owner, nn.Linear) and not empty.requires_grad
-                stored = self.checkpoint.tensors[stored_name]()
+                stored = self._units.natural(name, self.checkpoint.tensors[stored_name]())
                 values = stored.to(self.launch.device, self.dtype if narrow else torch.float32, copy=True)
                 weight = nn.Parameter(values, empty.requires_grad)
             if stored_name in self._tied.values():

@@ -11,6 +11,7 @@ from uptrain.errors import UserError
 from uptrain.families import Family
 from uptrain.launch import gathered
 from uptrain.settings import Weights
+from uptrain.targets.units import units_of
 
 
 def trains_in_full(name: str, weights: Weights, family: Family) -> bool:
@@ -46,13 +47,14 @@ def add_adapters(block: nn.Module, family: Family, rank: int, seed: int) -> None
 def trained_tensors(student: PreTrainedModel, like: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """The same tensors as `like` has, each in its dtype, with adapters merged. Every process has to go through them."""
     trained = {name: w for name, w in student.named_parameters(remove_duplicate=False) if w.requires_grad}
+    units = units_of(like.config)
     for name, read in like.tensors.items():
         stored = tensor = read()
         up, down = (name.removesuffix("weight") + f"lora_{side}.default.weight" for side in "BA")
         if name in trained:
-            tensor = gathered(trained[name])
+            tensor = units.stored(name, gathered(trained[name]))
         elif up in trained:
-            tensor = stored.float() + (gathered(trained[up]) @ gathered(trained[down])).cpu()
+            tensor = stored.float() + units.stored(name, gathered(trained[up]) @ gathered(trained[down])).cpu()
         # A copy, because safetensors refuses tied weights that share their memory.
         tensor = tensor.to("cpu", stored.dtype, copy=True)
         if not tensor.isfinite().all():

@@ -18,6 +18,7 @@ def refine_block(
     objective: Objective,
     inputs: Tensor,
     targets: Tensor,
+    positions: Tensor,
     steps: int,
     curvature_batches: int,
     generator: torch.Generator,
@@ -26,9 +27,9 @@ def refine_block(
 
     `inputs` are the converted model's own hidden states, so earlier losses are corrected too.
     """
-    own_error = objective.error_of(block, inputs[:1], original(inputs[0])[None])
+    own_error = objective(block(inputs[0], positions[0]), original(inputs[0], positions[0])).item()
     curvatures = projection_curvatures(
-        block, inputs[:curvature_batches], lambda _, out: objective.probe(out, generator)
+        block, inputs[:curvature_batches], positions, lambda _, out: objective.probe(out, generator)
     )
     descents = [
         Descent(matrix, curvature, generator, keep=torch.clone)
@@ -37,7 +38,8 @@ def refine_block(
     del curvatures
     for step, share in enumerate(schedule(steps)):
         block.trainable(descent.matrix for descent in descents)
-        objective(block(inputs[step]), targets[step]).backward()
-        for descent, gradient, size in zip(descents, block.gradients(), _STEP_SIZES, strict=True):
-            descent.step(gradient, share * size * own_error)
+        objective(block(inputs[step], positions[step]), targets[step]).backward()
+        with block.architecture.model.fast_products():
+            for descent, gradient, size in zip(descents, block.gradients(), _STEP_SIZES, strict=True):
+                descent.step(gradient, share * size * own_error)
     return [descent.matrix for descent in descents]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +12,15 @@ from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.blockwise import BlockwiseModel, StandIn
 from uptrain.checkpoint.config import Geometry, skeleton
+from uptrain.checkpoint.heads import fused, qkv_rows
 from uptrain.convert.fit.calibration import BatchLayout
-from uptrain.convert.heads import fused, qkv_rows
 from uptrain.families import BLOCKS, Family
 from uptrain.families.host import LazyTensors
 from uptrain.hardware import has_fast_bfloat16, inference_dtype
+from uptrain.targets.solving.attention import Projections
 
 TensorsOf = Callable[[int], LazyTensors]
 """For each layer, the tensors that replace the source's."""
-
-
-class Projections(NamedTuple):
-    """The attention's matrices, each with any bias as a last column."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    output: Tensor
 
 
 class _Attended(Exception):
@@ -43,7 +35,8 @@ class Architecture:
         modules = skeleton(config)
         self.config, self.geometry = modules.config, Geometry.of(config)
         self.rotary = modules.base_model.rotary_emb.to(model.device)
-        self.score_scale: float = modules.get_submodule(f"{BLOCKS}.0.{family.attention}").scaling
+        first_block = modules.get_submodule(f"{BLOCKS}.0")
+        self._block_type, self._names = type(first_block), set(first_block.state_dict())
         # A norm in between hides how much of the hidden state an attention's output makes up.
         self.residual_weight = 0 if family.norm_after_attention else 1 / getattr(config, "residual_multiplier", 1)
         self.positions = layout.positions.to(model.device)
@@ -58,15 +51,22 @@ class Architecture:
     def with_layout(self, layout: BatchLayout) -> "Architecture":
         return Architecture(self.model, self.family, self.config, layout)
 
-    def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.model.embed(token_ids, self.positions[: token_ids.shape[1]], out)
+    def embed(self, token_ids: Tensor, out: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
+        """Here and in `Block`, the positions are the layout's unless others are given."""
+        return self.model.embed(
+            token_ids, (self.positions if positions is None else positions)[..., : token_ids.shape[1]], out
+        )
 
     def block(self, layer: int, replacements: LazyTensors | None = None) -> "Block":
         def dtype_of(name: str) -> torch.dtype:
             return self.mlp_dtype if name.startswith(f"{self.family.mlp}.") else torch.float32
 
         stored = (replacements or {}) | fused(replacements or {}, self.family)
-        module = self.model.block(layer, self.config, {name: read().clone() for name, read in stored.items()}, dtype_of)
+        # Copies of the attention's, which may be changed in place.
+        tensors = {
+            name: read() if name.startswith(self.family.mlp) else read().clone() for name, read in stored.items()
+        }
+        module = self.model.block(layer, self.config, tensors, dtype_of, self._block_type)
         if self.family.fused:
             self._unfuse(module, self.family.fused)
         if self.mlp_dtype != torch.float32:
@@ -89,7 +89,7 @@ class Architecture:
         checkpoint = self.model.checkpoint
         tensors: dict[str, Tensor] = {}
         for name, matrix in zip(self.family.projections, matrices, strict=True):
-            has_bias = f"{BLOCKS}.0.{name}.bias" in checkpoint.tensors
+            has_bias = f"{name}.bias" in self._names
             parts = {"weight": matrix[:, :-1], "bias": matrix[:, -1]} if has_bias else {"weight": matrix}
             tensors |= {f"{name}.{kind}": part.to(dtype or checkpoint.dtype, copy=True) for kind, part in parts.items()}
         return tensors
@@ -123,16 +123,17 @@ class Block:
     def gradients(self) -> list[Tensor]:
         return [_with_bias_column(linear.weight.grad, getattr(linear.bias, "grad", None)) for linear in self.linears]
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, positions: Tensor | None = None) -> Tensor:
         """One batch, [tokens, hidden]. Its lone tokens may have been left off."""
         architecture, tokens = self.architecture, len(hidden)
         row, mask = hidden[None].to(architecture.model.device), architecture.mask[None, None, :tokens, :tokens]
+        positions = architecture.positions if positions is None else positions.to(row.device)
         with self.precision():
-            rotations = architecture.rotary(row, architecture.positions[None, :tokens])
+            rotations = architecture.rotary(row, positions[None, :tokens])
             return self.module(row, attention_mask=mask, position_embeddings=rotations)[0]
 
     @torch.no_grad()
-    def attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, hidden: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What O's matrix multiplies, and the hidden states with the result added. The costly MLP is not run."""
         found: list[Tensor] = []
 
@@ -141,7 +142,7 @@ class Block:
             raise _Attended
 
         with self.linears[-1].register_forward_hook(stop), suppress(_Attended):
-            self(hidden)
+            self(hidden, positions)
         heads, output = found
         heads = functional.pad(heads, (0, int(self.linears[-1].bias is not None)), value=1.0)
         return heads, self.architecture.residual_weight * hidden.to(output.device) + output
@@ -151,10 +152,10 @@ class Block:
         return torch.autocast(self.architecture.model.device.type, torch.bfloat16, enabled=enabled)
 
     @torch.no_grad()
-    def advance(self, hidden: Tensor) -> None:
+    def advance(self, hidden: Tensor, positions: Tensor | None = None) -> None:
         """Replace each batch with this block's output."""
-        for batch in hidden:
-            batch.copy_(self(batch))
+        for number, batch in enumerate(hidden):
+            batch.copy_(self(batch, None if positions is None else positions[number]))
 
 
 def _with_bias_column(weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Gather the calibration text, and arrange it in batches."""
 
 from dataclasses import dataclass
+from random import Random
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.workspace import Workspace
+from uptrain.data.drills import Drills, Window
+from uptrain.data.exercises import write_exercises
 from uptrain.data.generated import generate_documents
 from uptrain.data.sources import documents
 from uptrain.data.tokens import Tokens, hold_out, opening_ids, take, tokenised
@@ -21,7 +24,11 @@ from uptrain.settings import SELF
 _OPENING_LENGTH = 3
 _WINDOW_TOKENS_PER_OPENING = 32
 _LONE_TOKENS_PER_OPENING = 3
-_WINDOW_TOKENS_PER_REPEATED_TOKEN = 10
+# Each window's kind, and whether its positions jump. They repeat, so that every pass gets some of each.
+_MIX = (
+    *(("prose", False), ("copying", True), ("arithmetic", False), ("lookups", True), ("prose", True)),
+    *(("code", False), ("prose", False), ("choices", False), ("prose", True)),
+)
 # Several times the text that is needed is read, so that the windows come from many documents.
 _TOKENS_READ_PER_TOKEN_USED = 8
 
@@ -39,10 +46,8 @@ class BatchLayout:
     lone: int
 
     @classmethod
-    def of(cls, plan: Plan, model: BlockwiseModel) -> "BatchLayout":
-        # The blocks' mask has no sliding window, so it is exact only while that covers the whole sequence.
-        reach = getattr(model.config, "sliding_window", None) or plan.window
-        window = min(plan.window, model.config.max_position_embeddings, reach)
+    def of(cls, plan: Plan, context: int) -> "BatchLayout":
+        window = min(plan.window, context)
         openings = max(1, window // _WINDOW_TOKENS_PER_OPENING) * plan.openings
         return cls(window, openings, openings * _LONE_TOKENS_PER_OPENING if plan.refit else 0)
 
@@ -62,24 +67,61 @@ class BatchLayout:
         return [0, *range(self.window, self.length, _OPENING_LENGTH), *lone] if self.openings else []
 
 
+@dataclass(frozen=True)
+class Batches:
+    """Each is [batches, tokens]."""
+
+    token_ids: Tensor
+    positions: Tensor
+    answers: Tensor
+    """Which tokens predict a drill's answer."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __getitem__(self, part: slice | tuple[slice, slice]) -> "Batches":
+        return Batches(self.token_ids[part], self.positions[part], self.answers[part])
+
+    def cut(self, tokens: int) -> "Batches":
+        return self[:, :tokens]
+
+
 def calibration_batches(
-    model: BlockwiseModel, data: str, plan: Plan, layout: BatchLayout, seed: int, workspace: Workspace
-) -> Tensor:
-    """Token ids, [batches, tokens], with the held-out batches first."""
-    tokenizer = load_tokenizer(model.checkpoint)
-    held_out_tokens, tokens = plan.held_out * layout.window, plan.batches * layout.window
-    if data == SELF:
-        if not workspace.has("text"):
-            with model.whole(inference_dtype(model.checkpoint.dtype, model.device)) as whole:
-                total = held_out_tokens + tokens
-                written = list(generate_documents(whole, tokenizer, total, layout.window, "calibration", seed))
-            workspace.save("text", {"ids": torch.from_numpy(np.concatenate(written))})
-        held_out, text = np.split(workspace.tensors("text")["ids"]().numpy(), [held_out_tokens])
-    else:
+    model: BlockwiseModel, data: str, plan: Plan, layout: BatchLayout, context: int, seed: int, workspace: Workspace
+) -> Batches:
+    """The held-out batches come first, and are plain text."""
+    tokenizer, window = load_tokenizer(model.checkpoint), layout.window
+    mix = [_MIX[number % len(_MIX) * plan.drills] for number in range(plan.batches)]
+    kinds = [kind for kind, _ in mix]
+    held_out_tokens, tokens = plan.held_out * window, window * (kinds.count("prose") + kinds.count("copying"))
+    if data != SELF:
         held_out, text = calibration_text(data, tokenizer, tokens)
-    random = np.random.default_rng(seed)
-    held_out_batches = _arranged(held_out, plan.held_out, layout, tokenizer, random, repeats=False)
-    return torch.cat([held_out_batches, _arranged(text, plan.batches, layout, tokenizer, random, plan.protect_copying)])
+    if not workspace.has("written"):
+        with model.whole(inference_dtype(model.checkpoint.dtype, model.device)) as whole:
+            spill = workspace.scratch if model.device.type == "cpu" else None
+            written = {"exercises": write_exercises(whole, tokenizer, kinds, window, seed, spill)}
+            if data == SELF:
+                prose = generate_documents(whole, tokenizer, held_out_tokens + tokens, window, "calibration", seed)
+                written["prose"] = np.concatenate(list(prose))
+        workspace.save("written", {name: torch.from_numpy(ids) for name, ids in written.items()})
+    saved = {name: read().numpy() for name, read in workspace.tensors("written").items()}
+    if data == SELF:
+        held_out, text = np.split(saved["prose"], [held_out_tokens])
+
+    random, chooser = np.random.default_rng(seed), Random(seed)
+    drills, exercises = Drills(text, tokenizer, window, chooser), iter(saved["exercises"])
+    passages = iter(windows_of(text, tokens // window, window, random))
+    makers = {
+        "prose": lambda: Window.plain(next(passages)),
+        "copying": lambda: drills.copying(next(passages)),
+        "lookups": drills.lookups,
+        "choices": drills.choices,
+        "arithmetic": lambda: drills.with_digits_as_answers(next(exercises)),
+        "code": lambda: Window.plain(next(exercises)),
+    }
+    windows = [Window.plain(ids) for ids in windows_of(held_out, plan.held_out, window, random)]
+    windows += [makers[kind]().with_jump(context if jumps else window, chooser) for kind, jumps in mix]
+    return _arranged(windows, text, layout, tokenizer, random)
 
 
 def calibration_text(data: str, tokenizer: PreTrainedTokenizerBase, tokens: int) -> tuple[Tokens, Tokens]:
@@ -117,18 +159,13 @@ def _openings(text: Tokens, count: int, vocabulary: int, random: np.random.Gener
 
 
 def _arranged(
+    drilled: list[Window],
     text: Tokens,
-    count: int,
     layout: BatchLayout,
     tokenizer: PreTrainedTokenizerBase,
     random: np.random.Generator,
-    repeats: bool,
-) -> Tensor:
-    windows = windows_of(text, count, layout.window, random)
-    if repeats:
-        for window in windows:
-            _insert_repeat(window, text, len(tokenizer), random)
-
+) -> Batches:
+    count, windows = len(drilled), np.stack([window.ids for window in drilled])
     openings = _openings(text, count * layout.openings, len(tokenizer), random)
     if special := tokenizer.all_special_ids:
         openings[::8, 0] = random.choice(special, size=len(openings[::8]))
@@ -139,13 +176,8 @@ def _arranged(
     ids, counts = np.unique(text, return_counts=True)
     lone = random.spawn(1)[0].integers(len(tokenizer), size=(count, layout.lone))
     lone[:, ::2] = np.resize(ids[np.argsort(-counts, kind="stable")], lone[:, ::2].shape)
-    return torch.from_numpy(np.hstack([windows, openings.reshape(count, -1), lone])).long()
-
-
-def _insert_repeat(window: Tokens, text: Tokens, vocabulary: int, random: np.random.Generator) -> None:
-    """Put one unpredictable span in both halves. Only the heads that copy from the context can predict the second."""
-    half, span = len(window) // 2, len(window) // _WINDOW_TOKENS_PER_REPEATED_TOKEN
-    tokens = np.where(random.random(span) < 0.5, random.choice(text, span), random.integers(vocabulary, size=span))
-    for offset in (0, half):
-        start = offset + random.integers(half - span + 1)
-        window[start : start + span] = tokens
+    token_ids = torch.from_numpy(np.hstack([windows, openings.reshape(count, -1), lone])).long()
+    positions, answers = layout.positions.repeat(count, 1), torch.zeros_like(token_ids, dtype=torch.bool)
+    positions[:, : layout.window] = torch.from_numpy(np.stack([window.positions for window in drilled]))
+    answers[:, : layout.window - 1] = torch.from_numpy(np.stack([window.answers[1:] for window in drilled]))
+    return Batches(token_ids, positions, answers)

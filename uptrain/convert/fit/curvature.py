@@ -93,7 +93,11 @@ def watching(modules: Sequence[nn.Module]) -> Iterator[list[Call]]:
 
 
 def projection_curvatures(
-    block: Block, inputs: Tensor, upstream: Callable[[int, Tensor], Tensor], downstream: Tensor | None = None
+    block: Block,
+    inputs: Tensor,
+    positions: Tensor,
+    upstream: Callable[[int, Tensor], Tensor],
+    downstream: Tensor | None = None,
 ) -> list[Curvature]:
     """All four projections' curvatures, given each batch's gradient as `upstream(batch, output)`.
 
@@ -105,7 +109,7 @@ def projection_curvatures(
     for batch, stored in enumerate(inputs):
         hidden = stored.detach().requires_grad_(downstream is not None)
         with watching(block.linears) as calls:
-            result = block(hidden)
+            result = block(hidden, positions[batch])
         wanted = [call.output for call in calls] + [hidden] * (downstream is not None)
         gradients = torch.autograd.grad(result, wanted, upstream(batch, result).to(result))
         for call, gradient in zip(calls, gradients, strict=False):

@@ -12,37 +12,34 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from uptrain.checkpoint.config import Geometry, context_of, parse_config, skeleton
+from uptrain.checkpoint.config import context_of, parse_config, skeleton
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.convert.fit.blocks import Projections
 from uptrain.convert.fit.calibration import calibration_text, windows_of
-from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
 from uptrain.convert.fit.curvature import Curvature, CurvatureSum, watching, weights_for_steps
 from uptrain.convert.fit.descent import Descent, schedule
 from uptrain.convert.fit.effort import PLANS
-from uptrain.convert.fit.grouping import best_groups
+from uptrain.convert.fit.job import Fitted
 from uptrain.convert.fit.model_pass import step_size
 from uptrain.convert.fit.objective import token_sizes
-from uptrain.convert.heads import neighbours
 from uptrain.data.generated import sample
 from uptrain.data.spans import Corrupted, SpanCorruption
 from uptrain.errors import UserError
-from uptrain.families import Family
-from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.hardware import best_device, free_memory
 from uptrain.progress import progress_bar
 from uptrain.settings import ConvertSettings
+from uptrain.targets.converter import Converter
+from uptrain.targets.solving.attention import Attention, Projections, Statistics
+from uptrain.targets.solving.keys import Slots
+from uptrain.targets.solving.shared_heads import SharedHeads
 
 # The decoder sees only a fifth as many tokens as a window has.
 _WINDOWS_PER_BATCH = 2
 _BYTES_PER_PARAMETER = 8
 
 
-def fit_encoder_decoder(
-    checkpoint: Checkpoint, family: Family, config: RawConfig, settings: ConvertSettings
-) -> tuple[LazyTensors, dict[str, Any], str]:
-    """Returns what `fit` does."""
+def fit_encoder_decoder(checkpoint: Checkpoint, converter: Converter, settings: ConvertSettings) -> Fitted:
+    config = converter.config()
     plan, device, generator = PLANS[settings.effort], best_device(), torch.Generator().manual_seed(settings.seed)
     if _BYTES_PER_PARAMETER * checkpoint.parameters > free_memory(device):
         raise UserError("Fitting holds a T5 whole, and this one does not fit in memory. Use --method mean.")
@@ -60,7 +57,7 @@ def fit_encoder_decoder(
         copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}
         return _assembled(parse_config(config), weights | copies)
 
-    shared = _closed_form(source, family, settings, batches[: plan.analysis], generator)
+    shared = _closed_form(source, converter, settings.seed, batches[: plan.analysis], generator)
     tensors = {"closed form": stored(shared)}
     target, wanted = converted(tensors["closed form"]), _run(source, held_out, output_hidden_states=True)
     measured = {"closed form": _compared(target, wanted, held_out)}
@@ -75,7 +72,7 @@ def fit_encoder_decoder(
         "kept": kept,
         "layers": [{"error": error} for error in measured[kept]["errors"]],
     }
-    return {name: tensor.cpu for name, tensor in tensors[kept].items()}, results, fingerprint
+    return Fitted(config, {name: tensor.cpu for name, tensor in tensors[kept].items()}, results, fingerprint)
 
 
 def _batches(
@@ -127,12 +124,12 @@ def _curvatures(
 
 def _closed_form(
     source: PreTrainedModel,
-    family: Family,
-    settings: ConvertSettings,
+    converter: Converter,
+    seed: int,
     batches: list[Corrupted],
     generator: torch.Generator,
 ) -> dict[str, Tensor]:
-    geometry = Geometry.of(source.config)
+    geometry, family, count = converter.geometry, converter.family, converter.config()["num_key_value_heads"]
     shared: dict[str, Tensor] = {}
     attentions = [
         (attention, [f"{family.blocks}.{layer}.{name}" for name in attention.projections])
@@ -140,18 +137,24 @@ def _closed_form(
         for attention in family.attentions
     ]
     curvatures = _curvatures(source, [name for _, names in attentions for name in names[1:3]], batches, generator)
-    layout = HeadLayout(geometry.head_dim, torch.zeros(0, device=source.device), False, True, True)
+    rows, frequencies = converter.source_rows(source.device), converter.frequencies.to(source.device)
     for attention, names in attentions:
         matrices = Projections(*(source.get_submodule(name).weight for name in names))
-        closed_form = ClosedForm(
-            matrices, layout, curvatures[names[1]], curvatures[names[2]], context_of(source.config)
-        )
+        key, value = curvatures[names[1]], curvatures[names[2]]
+        # Nothing rotates, so one distance stands for all.
+        distances = key.outputs.new_ones(geometry.heads, 1)
+        statistics = Statistics(_with_constant(key), _with_constant(value), key.outputs, value.outputs, distances)
+        heads = SharedHeads(Attention(matrices, rows, statistics), frequencies, context=1)
         # All layers' self-attention shares one position bias for each head, so those heads keep their order.
-        groups = neighbours(geometry.kv_heads, settings.groups)
-        if attention is family.cross_attention:
-            groups = best_groups(closed_form.subspaces, settings.groups, 1, np.random.default_rng(settings.seed))
-        shared |= dict(zip(names, closed_form.share(groups, 1, 1.0), strict=True))
+        groups = heads.groups(count, 1, seed if attention is family.cross_attention else None)
+        shared |= dict(zip(names, heads.share(groups, rows, Slots.of([[], [], []], frequencies)), strict=True))
     return shared
+
+
+def _with_constant(curvature: Curvature) -> Tensor:
+    moment = functional.pad(curvature.inputs, (0, 1, 0, 1), value=1.0)
+    moment[-1, :-1] = moment[:-1, -1] = curvature.input_mean
+    return moment
 
 
 def _refined(

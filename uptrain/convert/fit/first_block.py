@@ -34,4 +34,7 @@ def refine_first_block(
     block = replace(block, architecture=block.architecture.with_layout(layout))
     inputs, targets = (workspace.scratch((*token_ids.shape, source.config.hidden_size)) for _ in range(2))
     original.advance(targets.copy_(source.embed(token_ids, inputs)))
-    return refine_block(block, original, objective, inputs, targets, plan.first_block_steps, plan.curvature, generator)
+    positions = layout.positions.expand_as(token_ids)
+    return refine_block(
+        block, original, objective, inputs, targets, positions, plan.first_block_steps, plan.curvature, generator
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,64 +13,89 @@ from torch import Tensor
 
 from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.checkpoint.config import parse_config
+from uptrain.checkpoint.heads import within
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.convert.fit.analysis import analyse
 from uptrain.convert.fit.block_pass import refine_block
 from uptrain.convert.fit.blocks import Architecture, Block, TensorsOf
-from uptrain.convert.fit.calibration import BatchLayout, calibration_batches
-from uptrain.convert.fit.closed_form import ClosedForm, HeadLayout
+from uptrain.convert.fit.calibration import Batches, BatchLayout, calibration_batches
+from uptrain.convert.fit.closed_form import ClosedForm
 from uptrain.convert.fit.effort import Plan, plan_for
 from uptrain.convert.fit.first_block import refine_first_block
-from uptrain.convert.fit.grouping import best_groups
+from uptrain.convert.fit.linear_source import made_linear
 from uptrain.convert.fit.model_pass import ModelPass
 from uptrain.convert.fit.objective import Objective
 from uptrain.convert.fit.predictions import mean_divergence, perplexity
 from uptrain.convert.fit.refit import refit_output
 from uptrain.convert.fit.sink import repair_sink
 from uptrain.convert.fit.workspace import Workspace
-from uptrain.convert.heads import neighbours, regrouped_by_head
 from uptrain.errors import UserError
-from uptrain.families import BLOCKS, Family
+from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.folders import require_disk_space
 from uptrain.hardware import best_device
 from uptrain.progress import log, progress_bar
 from uptrain.settings import SELF, ConvertSettings
+from uptrain.targets.converter import Converter
 
 _STAGES = ("closed-form", "blocks", "model")
 # The few held-out windows seldom start with a lost token, so they show the repair's cost but not its gain.
 _MOST_KL_AFTER_SINK_REPAIR = 1.05
+_SINK_BATCHES = 9
 
 
-def fit(
-    checkpoint: Checkpoint, family: Family, config: RawConfig, settings: ConvertSettings, work: Path
-) -> tuple[LazyTensors, dict[str, Any], str]:
-    """The fitted attention tensors, what was measured on the way, and the calibration text's fingerprint."""
+class Fitted(NamedTuple):
+    config: RawConfig
+    tensors: LazyTensors
+    """Those that replace the source's."""
+    results: dict[str, Any]
+    data_fingerprint: str
+
+
+def fit(checkpoint: Checkpoint, converter: Converter, settings: ConvertSettings, work: Path) -> Fitted:
     model = BlockwiseModel(checkpoint, best_device())
     plan = plan_for(settings.effort, checkpoint.parameters, model.device.type)
-    layout = BatchLayout.of(plan, model)
-    source = Architecture(model, family, checkpoint.config, layout)
-    target = Architecture(model, family, parse_config(config), layout)
-    require_disk_space(work, checkpoint.size + _working_bytes(target, plan))
+    plan = plan if converter.refines else plan.without_steps()
+    # The blocks' mask has no sliding window, so it is exact only within one.
+    context = min(filter(None, [settings.context, converter.context, getattr(model.config, "sliding_window", None)]))
+    layout = BatchLayout.of(plan, context)
+    source = Architecture(model, converter.family, checkpoint.config, layout)
 
-    identity = {"source": checkpoint.fingerprint, "config": config, "plan": asdict(plan), "seed": settings.seed}
+    def architecture(config: RawConfig) -> Architecture:
+        return Architecture(model, family_of(config["model_type"]), parse_config(config), layout)
+
+    require_disk_space(work, checkpoint.size + _working_bytes(architecture(converter.fitted_config()), plan))
+    identity = {"source": checkpoint.fingerprint, "linear": converter.needs_linear_source, "plan": asdict(plan)}
+    identity |= {"context": context, "seed": settings.seed, "data_is_written": settings.calibration == SELF}
     data = settings.calibration or SELF
-    token_ids = calibration_batches(model, data, plan, layout, settings.seed, Workspace(work, identity))
-    fingerprint = hashlib.sha256(token_ids.numpy().tobytes()).hexdigest()
-    workspace = Workspace(work, identity | {"text": fingerprint})
-    tensors, results = _Fit(source, target, plan, settings.seed, token_ids, workspace).run()
-    return tensors, results, fingerprint
+    batches = calibration_batches(model, data, plan, layout, context, settings.seed, Workspace(work, identity))
+    fingerprint = hashlib.sha256(batches.token_ids.numpy().tobytes()).hexdigest()
+    identity |= {"text": fingerprint}
+    workspaces = Workspace(work, identity), Workspace(work, identity | {"config": converter.config()})
+    closed_form = ClosedForm(source, converter, context, *workspaces)
+    closed_form.calibrate(batches[plan.held_out :][: plan.analysis], _generator(settings.seed, 0))
+    waves = closed_form.waves()
+    target = architecture(converter.fitted_config(waves))
+    closed_form.solve(target, settings.seed if plan.regroup else None)
+    # Later passes need no more text than they take steps on.
+    used = batches[: plan.held_out + max(_SINK_BATCHES, plan.block_batches + plan.model_steps)]
+    tensors, results = _Fit(closed_form, source, target, plan, settings.seed, used, closed_form.workspace).run()
+    return Fitted(converter.config(waves), tensors, results, fingerprint)
 
 
 def _working_bytes(target: Architecture, plan: Plan) -> int:
-    """An upper estimate: hidden states, and each layer's saved attention, sensitivity and optimiser state."""
+    """An upper estimate: hidden states, and each layer's saved attention, statistics and optimiser state."""
     width, geometry = target.config.hidden_size, target.geometry
-    states = 2 * target.layout.window * width * max(3 * plan.batches, geometry.layers * plan.analysis)
+    states = target.layout.length * width * max(4 * plan.batches, (geometry.layers + 2) * plan.analysis)
     attention = 2 * width * geometry.head_dim * (geometry.heads + geometry.kv_heads)
     products = target.layout.length * (2 * target.config.intermediate_size + width)
     return 4 * (
-        states + geometry.layers * (width**2 + (5 * attention + products if plan.model_steps else 2 * attention))
+        states + geometry.layers * (3 * width**2 + (5 * attention + products if plan.model_steps else attention))
     )
+
+
+def _generator(seed: int, *purpose: int) -> torch.Generator:
+    """Each part has its own stream, so that a resumed run draws the same numbers."""
+    return torch.Generator().manual_seed(int(np.random.default_rng([seed, *purpose]).integers(2**32)))
 
 
 class _Best:
@@ -96,18 +121,17 @@ class _Best:
 
 @dataclass(frozen=True)
 class _Fit:
+    closed_form: ClosedForm
     source: Architecture
     target: Architecture
     plan: Plan
     seed: int
-    token_ids: Tensor
-    """[batches, tokens], with the held-out batches first."""
+    batches: Batches
+    """With the held-out ones first."""
     workspace: Workspace
 
     def run(self) -> tuple[LazyTensors, dict[str, Any]]:
         model, held_out, window = self.source.model, self.plan.held_out, self.source.layout.window
-        if not self.workspace.has("closed-form-0"):
-            self._solve_closed_forms()
         original, converted = self._refine_blocks()
         kept, final = "blocks", converted[:held_out]
         divergences = {kept: mean_divergence(model, final, original[:held_out])}
@@ -119,57 +143,35 @@ class _Fit:
                 kept, final = "model", refined
         finished, final, lost = self._with_sink_repaired(kept, final, original[:held_out], divergences[kept])
         before, after = (
-            perplexity(model, hidden[:held_out, :window], self.token_ids[:held_out, :window])
+            perplexity(model, hidden[:held_out, :window], self.batches.token_ids[:held_out, :window])
             for hidden in (original, final)
         )
-        results = {
+        results: dict[str, Any] = {
             "held_out_perplexity": {"before": before, "after": after},
             "held_out_kl": divergences,
             "kept": kept,
             "lost_first_tokens": lost,
             "layers": [self.workspace.record(f"blocks-{layer}") for layer in self._layers],
         }
+        if self.closed_form.linear(0):
+            results["held_out_kl_of_linear_source"] = mean_divergence(model, self._linear_states(), original[:held_out])
         tensors = {f"{BLOCKS}.{layer}.{name}": read for layer in self._layers for name, read in finished(layer).items()}
         return tensors, results
 
-    def _solve_closed_forms(self) -> None:
-        before, after = self.source.geometry, self.target.geometry
-        widen = after.head_dim // before.head_dim
-        family, stored = self.source.family, self.source.model.checkpoint.tensors
-        clipped = bool(getattr(self.source.config, "clip_qkv", None))
-        mixable = not (clipped or family.normalises_keys(stored)), not clipped
-        layout = HeadLayout(
-            before.head_dim, self.source.rotary.inv_freq.to(self.source.model.device), family.interleaved_rope, *mixable
-        )
-        sample = self.token_ids[self.plan.held_out :][: self.plan.analysis, : self.source.layout.length]
-        hidden = self.workspace.scratch((before.layers + 1, *sample.shape, self.source.config.hidden_size))
-        self.source.embed(sample, hidden[0])
-        with progress_bar("Sharing heads", before.layers, "layers") as bar:
-            for found in analyse(self.source, hidden, self.plan.protect_copying, self._generator(0)):
-                context = self.source.config.max_position_embeddings
-                closed_form = ClosedForm(found.block.matrices(), layout, found.keys, found.values, context)
-                groups = neighbours(before.kv_heads, after.kv_heads)
-                if self.plan.regroup:
-                    groups = best_groups(closed_form.subspaces, after.kv_heads, widen, np.random.default_rng(self.seed))
-                shared = closed_form.share(groups, widen, self.source.score_scale / self.target.score_scale)
-                others = regrouped_by_head(stored, f"{BLOCKS}.{found.layer}", family, before, groups)
-                tensors = self.target.tensors_of(shared) | others
-                self.workspace.save(f"sensitivity-{found.layer}", {"matrix": found.sensitivity})
-                self.workspace.save(f"closed-form-{found.layer}", tensors, groups)
-                bar.update()
-
     def _refine_blocks(self) -> tuple[Tensor, Tensor]:
         """Returns the original and the converted model's last hidden states."""
-        original = self._embedded(len(self.token_ids))
+        original = self._embedded(self.plan.held_out + self.plan.block_batches + self.plan.model_steps)
         converted = self._embedded(self.plan.held_out + self.plan.block_batches)
-        with progress_bar("Refining blocks", len(self._layers), "layers") as bar:
+        with progress_bar(
+            "Refining blocks" if self.plan.block_batches else "Checking", len(self._layers), "layers"
+        ) as bar:
             for layer in self._layers:
                 if self.workspace.has(f"blocks-{layer}"):
                     log.info("Layer %d was fitted by an earlier run.", layer)
-                    self.source.block(layer).advance(original)
+                    self.source.block(layer).advance(original, self.batches.positions)
                 else:
                     self._refine_block(layer, converted, original)
-                self._saved("blocks", layer).advance(converted)
+                self._saved("blocks", layer).advance(converted, self.batches.positions)
                 bar.update()
         return original, converted
 
@@ -178,28 +180,28 @@ class _Fit:
         plan, held_out, length = self.plan, self.plan.held_out, self.source.layout.length
         original, block = self.source.block(layer), self._saved("closed-form", layer)
         attended = self.workspace.scratch(targets[: max(1, plan.refit)].shape)[: plan.refit]
-        for batch, stored in zip(targets[held_out:], attended, strict=False):
-            stored.copy_(original.attend(batch)[1])
-        original.advance(targets)
-        sensitivity = self.workspace.tensors(f"sensitivity-{layer}")["matrix"]().to(self.source.model.device)
-        objective = Objective(sensitivity, self.source.mlp_dtype)
+        positions = self.batches.positions[held_out:]
+        for batch, places, stored in zip(targets[held_out:], positions, attended, strict=False):
+            stored.copy_(original.attend(batch, places)[1])
+        original.advance(targets, self.batches.positions)
+        objective = Objective(self.closed_form.sensitivity(layer), self.source.mlp_dtype)
         best = _Best(block, partial(objective.error_of, inputs=inputs[:held_out], targets=targets[:held_out]))
         if not np.isfinite(best.error):
             raise UserError(f"Layer {layer} overflows once its heads are shared. Convert a float32 copy of the model.")
         inputs, targets = inputs[held_out:], targets[held_out:]
         if plan.refit:
-            best.consider("refitted", refit_output(block, inputs[: plan.refit], attended))
-        generator = self._generator(1, layer)
+            best.consider("refitted", refit_output(block, inputs[: plan.refit], attended, positions[: plan.refit]))
+        generator = _generator(self.seed, 1, layer)
         if layer == 0 and plan.first_block_steps:
-            windows = self.token_ids[held_out:, : self.source.layout.window]
+            windows = self.batches.token_ids[held_out:, : self.source.layout.window]
             matrices = refine_first_block(block, original, objective, windows, plan, self.workspace, generator)
             best.consider("refined", matrices)
         elif plan.block_steps:
-            batches = inputs[:, :length], targets[:, :length]
+            batches = inputs[:, :length], targets[:, :length], positions
             matrices = refine_block(block, original, objective, *batches, plan.block_steps, plan.curvature, generator)
             best.consider("refined", matrices)
-        groups = self.workspace.record(f"closed-form-{layer}")
-        record = {"error": best.error, "kept": best.step, "errors": best.errors, "groups": groups}
+        record = {"error": best.error, "kept": best.step, "errors": best.errors}
+        record |= self.workspace.record(f"closed-form-{layer}")
         self.workspace.save(f"blocks-{layer}", best.tensors, record)
         log.info("Layer %d: held-out error %s", layer, ", ".join(f"{e:.3f} {step}" for step, e in best.errors.items()))
 
@@ -210,8 +212,8 @@ class _Fit:
             fresh = held_out + self.plan.block_batches  # Text that the blocks were fitted to has little left to teach.
             model_pass = ModelPass(self.target, partial(self._saved, "blocks"), self.workspace)
             length = self.source.layout.length
-            batches = self.token_ids[fresh:, :length], targets[fresh:, :length]
-            model_pass.refine(*batches, start_divergence, self.plan, self._generator(2))
+            batches = self.batches[fresh:, :length], targets[fresh:, :length]
+            model_pass.refine(*batches, start_divergence, self.plan, _generator(self.seed, 2))
             for layer in model_pass.trained:
                 self.workspace.save(f"model-{layer}", self.target.tensors_of(model_pass.matrices(layer)))
         return self._held_out_states(partial(self._tensors, "model"))
@@ -221,7 +223,7 @@ class _Fit:
     ) -> tuple[TensorsOf, Tensor, dict[str, int]]:
         """Each layer's tensors, the held-out batches' last hidden states, and how many first tokens are lost."""
         tensors_of: TensorsOf = partial(self._tensors, stage)
-        sample = self.token_ids[self.plan.held_out :][: self.plan.analysis]
+        sample = self.batches.token_ids[self.plan.held_out :][:_SINK_BATCHES]
         repair = repair_sink(self.source, self.target, tensors_of, sample, self.plan.first_tokens)
         lost = dict.fromkeys(("before", "after"), repair.lost_before)
         if repair.tensors_of:
@@ -240,6 +242,15 @@ class _Fit:
             self.target.block(layer, tensors_of(layer)).advance(hidden)
         return hidden
 
+    def _linear_states(self) -> Tensor:
+        """The held-out batches' last, in the source with stand-ins for its biases and head norms."""
+        hidden = self._embedded(self.plan.held_out)
+        for layer in self._layers:
+            matrices = self.closed_form.linear(layer)
+            assert matrices
+            made_linear(self.source.block(layer), matrices).advance(hidden)
+        return hidden
+
     @property
     def _layers(self) -> range:
         return range(self.source.geometry.layers)
@@ -247,15 +258,13 @@ class _Fit:
     def _tensors(self, stage: str, layer: int) -> LazyTensors:
         """Each stage saves only what it changes."""
         saved = filter(self.workspace.has, (f"{each}-{layer}" for each in _STAGES[: _STAGES.index(stage) + 1]))
-        return {name: read for each in saved for name, read in self.workspace.tensors(each).items()}
+        carried = self.closed_form.converter.carried(within(self.source.model.checkpoint.tensors, f"{BLOCKS}.{layer}"))
+        return carried | {name: read for each in saved for name, read in self.workspace.tensors(each).items()}
 
     def _saved(self, stage: str, layer: int) -> Block:
         return self.target.block(layer, self._tensors(stage, layer))
 
-    def _embedded(self, batches: int) -> Tensor:
-        token_ids = self.token_ids[:batches]
-        return self.source.embed(token_ids, self.workspace.scratch((*token_ids.shape, self.source.config.hidden_size)))
-
-    def _generator(self, *purpose: int) -> torch.Generator:
-        """Each part has its own stream, so that a resumed run draws the same numbers."""
-        return torch.Generator().manual_seed(int(np.random.default_rng([self.seed, *purpose]).integers(2**32)))
+    def _embedded(self, count: int) -> Tensor:
+        batches = self.batches[:count]
+        hidden = self.workspace.scratch((*batches.token_ids.shape, self.source.config.hidden_size))
+        return self.source.embed(batches.token_ids, hidden, batches.positions)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from uptrain.convert.fit.blocks import Architecture, Block
+from uptrain.convert.fit.calibration import Batches
 from uptrain.convert.fit.curvature import projection_curvatures
 from uptrain.convert.fit.descent import Descent, schedule
 from uptrain.convert.fit.effort import Plan
@@ -42,26 +43,28 @@ class ModelPass:
         self.descents: dict[int, list[Descent]] = {}
 
     def refine(
-        self, token_ids: Tensor, targets: Tensor, start_divergence: float, plan: Plan, generator: torch.Generator
+        self, batches: Batches, targets: Tensor, start_divergence: float, plan: Plan, generator: torch.Generator
     ) -> None:
         """`targets` are the original model's last hidden states."""
         size = step_size(start_divergence, 4 * len(self.trained))
         with progress_bar("Refining the whole model", plan.model_steps, "steps") as bar:
-            self._measure(token_ids[: plan.curvature], generator)
+            self._measure(batches[: plan.curvature], generator)
             for batch, share in enumerate(schedule(plan.model_steps)):
-                self._step(token_ids[batch], targets[batch], share * size)
+                self._step(batches.token_ids[batch], batches.positions[batch], targets[batch], share * size)
                 bar.update()
 
     def matrices(self, layer: int) -> list[Tensor]:
         return [descent.matrix for descent in self.descents[layer]]
 
-    def _measure(self, token_ids: Tensor, generator: torch.Generator) -> None:
-        hidden = self.workspace.scratch((len(self.layers) + 1, *token_ids.shape, self.model.config.hidden_size))
-        self.target.embed(token_ids, hidden[0])
-        gradients = fisher_gradients(self.model, self.block_of, hidden, generator)
+    def _measure(self, batches: Batches, generator: torch.Generator) -> None:
+        hidden = self.workspace.scratch((len(self.layers) + 1, *batches.token_ids.shape, self.model.config.hidden_size))
+        self.target.embed(batches.token_ids, hidden[0], batches.positions)
+        gradients = fisher_gradients(self.model, self.block_of, hidden, batches, generator)
         for layer in reversed(self.trained):
             block = self.block_of(layer)
-            curvatures = projection_curvatures(block, hidden[layer], lambda batch, _: gradients[batch], gradients)
+            curvatures = projection_curvatures(
+                block, hidden[layer], batches.positions, lambda batch, _: gradients[batch], gradients
+            )
             self.descents[layer] = [
                 Descent(matrix, curvature, generator, self._keep)
                 for matrix, curvature in zip(block.matrices(), curvatures, strict=True)
@@ -70,24 +73,26 @@ class ModelPass:
     def _keep(self, tensor: Tensor) -> Tensor:
         return tensor if self.resident else self.workspace.scratch(tensor.shape).copy_(tensor)
 
-    def _step(self, token_ids: Tensor, targets: Tensor, size: float) -> None:
+    def _step(self, token_ids: Tensor, positions: Tensor, targets: Tensor, size: float) -> None:
         def current(layer: int) -> Block:
             return self.block_of(layer).trainable(self.matrices(layer))
 
-        inputs = [self.block_of(0)(self.target.embed(token_ids[None])[0])]
+        inputs = [self.block_of(0)(self.target.embed(token_ids[None], positions=positions)[0], positions)]
         traces = {}
         for layer in self.trained:
             block = current(layer)
             if self.resident:
-                outputs = traces[layer] = block(inputs[-1])
+                outputs = traces[layer] = block(inputs[-1], positions)
             else:
                 with torch.no_grad(), self.replay.recording(layer, block):
-                    outputs = block(inputs[-1])
+                    outputs = block(inputs[-1], positions)
             inputs.append(outputs.detach().requires_grad_())
-        inputs[-1].grad = divergence_gradient(self.model, inputs[-1], targets)
+        with self.model.fast_products():
+            inputs[-1].grad = divergence_gradient(self.model, inputs[-1], targets)
         for layer in reversed(self.trained):
             block = self.block_of(layer) if self.resident else self.replay.replaying(layer, current(layer))
-            outputs = traces.pop(layer) if self.resident else block(inputs[-2])
+            outputs = traces.pop(layer) if self.resident else block(inputs[-2], positions)
             outputs.backward(inputs.pop().grad)
-            for descent, gradient in zip(self.descents[layer], block.gradients(), strict=True):
-                descent.step(gradient, size)
+            with self.model.fast_products():
+                for descent, gradient in zip(self.descents[layer], block.gradients(), strict=True):
+                    descent.step(gradient, size)

@@ -8,14 +8,21 @@ from torch.nn import functional
 
 from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.convert.fit.blocks import Block
+from uptrain.convert.fit.calibration import Batches
 from uptrain.data.generated import sample
 
 # Logits are the largest tensors here by far.
 _TOKENS_AT_ONCE = 144
+# An answer that the model is sure of has no gradient, so wrong ones are drawn more often.
+_ANSWER_TEMPERATURE = 2.0
 
 
 def fisher_gradients(
-    model: BlockwiseModel, block_of: Callable[[int], Block], hidden: Tensor, generator: torch.Generator
+    model: BlockwiseModel,
+    block_of: Callable[[int], Block],
+    hidden: Tensor,
+    batches: Batches,
+    generator: torch.Generator,
 ) -> Tensor:
     """Run every block, and return random gradients at the last one's output whose covariance is the Fisher matrix.
 
@@ -23,13 +30,17 @@ def fisher_gradients(
     """
     for layer in range(len(hidden) - 1):
         hidden[layer + 1] = hidden[layer]
-        block_of(layer).advance(hidden[layer + 1])
+        block_of(layer).advance(hidden[layer + 1], batches.positions)
     gradients = hidden[-1].clone()
-    for rows in gradients.flatten(0, 1).split(_TOKENS_AT_ONCE):
+    temperatures = torch.where(batches.answers, _ANSWER_TEMPERATURE, 1.0).flatten().to(model.device)
+    for rows, temperature in zip(
+        *(each.split(_TOKENS_AT_ONCE) for each in (gradients.flatten(0, 1), temperatures)), strict=True
+    ):
         outputs = rows.detach().requires_grad_()
-        logits = model.logits(outputs)
-        labels = sample(logits.detach(), torch.rand(len(logits), generator=generator))
-        rows.copy_(torch.autograd.grad(functional.cross_entropy(logits, labels, reduction="sum"), outputs)[0])
+        with model.fast_products():
+            logits = model.logits(outputs)
+            labels = sample(logits.detach() / temperature[:, None], torch.rand(len(logits), generator=generator))
+            rows.copy_(torch.autograd.grad(functional.cross_entropy(logits, labels, reduction="sum"), outputs)[0])
     return gradients
 
 

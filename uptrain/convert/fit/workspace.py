@@ -18,7 +18,7 @@ from uptrain.checkpoint.writer import save_tensors
 from uptrain.families.host import LazyTensors
 from uptrain.folders import staged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Workspace:
@@ -45,8 +45,8 @@ class Workspace:
     def record(self, name: str) -> Any:
         return json.loads((self.folder / name / "record.json").read_text())
 
-    def scratch(self, shape: tuple[int, ...]) -> Tensor:
-        """A float32 tensor that lives in a file, and so in as much or as little memory as the system has free."""
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Zeros that live in a file, and so in as much or as little memory as the system has free."""
         # The mapping outlives the file's name, and its space is freed with the tensor, even after a crash.
         with tempfile.NamedTemporaryFile(dir=self.folder) as file:
-            return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=torch.float32).view(shape)
+            return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype).view(shape)

@@ -5,8 +5,8 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from uptrain.convert.fit.subspace import Subspace
-from uptrain.convert.heads import Groups, neighbours
+from uptrain.checkpoint.heads import Groups, neighbours
+from uptrain.targets.solving.subspace import Subspace
 
 _RESTARTS = 16
 

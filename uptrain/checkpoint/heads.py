@@ -17,6 +17,10 @@ def neighbours(heads: int, count: int) -> Groups:
     return torch.arange(heads).view(count, -1).tolist()
 
 
+def within(tensors: LazyTensors, module: str) -> LazyTensors:
+    return {name.removeprefix(f"{module}."): read for name, read in tensors.items() if name.startswith(f"{module}.")}
+
+
 def qkv_rows(geometry: Geometry) -> list[int]:
     return [heads * geometry.head_dim for heads in (geometry.heads, geometry.kv_heads, geometry.kv_heads)]
 
@@ -49,8 +53,7 @@ def fused(tensors: LazyTensors, family: Family) -> LazyTensors:
 
 
 def regrouped_by_head(
-    tensors: LazyTensors,
-    block: str,
+    block: LazyTensors,
     family: Family,
     geometry: Geometry,
     groups: Groups,
@@ -60,14 +63,14 @@ def regrouped_by_head(
     per_kv_head = geometry.heads // geometry.kv_heads
     queries = [[head * per_kv_head + n] for group in groups for head in group for n in range(per_kv_head)]
     regrouped: dict[str, Tensor] = {}
-    if family.slopes and (slopes := tensors.get(f"{block}.{family.slopes}")):
+    if family.slopes and (slopes := block.get(family.slopes)):
         regrouped[family.slopes] = slopes()[torch.tensor(queries)[:, 0]]
     if not family.norms:
         return regrouped
     for norm, heads, sets in zip(family.norms, (geometry.heads, geometry.kv_heads), (queries, groups), strict=True):
         one_each = [f"{norm}.norms.{head}.weight" for head in range(heads)]
-        names = [name for name in (*one_each, f"{norm}.weight") if f"{block}.{name}" in tensors]
-        stored = [tensors[f"{block}.{name}"]() for name in names]
+        names = [name for name in (*one_each, f"{norm}.weight") if name in block]
+        stored = [block[name]() for name in names]
         if sum(tensor.numel() for tensor in stored) != heads * geometry.head_dim:
             continue  # There is no norm, or one weight serves all the heads.
         by_head = torch.stack(stored).view(heads, -1).float()

@@ -1,0 +1,74 @@
+import re
+from random import Random
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from uptrain.data.drills import Drills, Window
+from uptrain.data.exercises import write_exercises
+
+LENGTH = 768
+
+
+def drills(seed, text=None):
+    ids = tiny.tokenizer()(text or " ".join(tiny.sentences(100))).input_ids
+    return Drills(np.array(ids, dtype=np.int32), tiny.tokenizer(), LENGTH, Random(seed))
+
+
+def answers_in(window):
+    """Each whole answer, with the text before it."""
+    edges = np.flatnonzero(np.diff(window.answers, prepend=False)).tolist()
+    return [
+        tuple(map(tiny.tokenizer().decode, (window.ids[:a], window.ids[a:b])))
+        for a, b in zip(edges[::2], edges[1::2], strict=False)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_lookup_is_answered_by_what_was_stated_for_its_key(seed):
+    source = drills(seed)
+    found = answers_in(source.lookups())
+    for before, answer in found:
+        key = max(source.words, key=lambda word: (before.rfind(word) + len(word), len(word)))
+        assert re.search(rf"{key}\W[^\n;.]{{0,20}}{answer}", before), (key, answer)
+    assert found
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_choice_is_answered_by_the_right_label(seed):
+    found = answers_in(drills(seed).choices())
+    for before, label in found:
+        question = before.rpartition("\n\n")[2]
+        (option,) = re.findall(rf"^\(?{label.strip()}[.):] (.*)$", question, re.MULTILINE)
+        if numbers := re.match(r"What is (\d+) (\S+) (\d+)", question):
+            a, b = int(numbers[1]), int(numbers[3])
+            assert int(option) == (a + b if numbers[2] == "+" else a * b)
+        elif listed := re.search(r"\[(.*)\]", question):
+            assert option in listed[1].split(", ")
+    assert len(found) > 3
+
+
+def test_a_copied_span_was_seen_before():
+    source = drills(0)
+    window = source.copying(source.text[:LENGTH])
+    assert window.answers.sum() > 50 and window.ids[window.answers].tobytes() in window.ids[: LENGTH // 2].tobytes()
+
+
+@pytest.mark.parametrize("text", ["猫が好き。" * 9, "1 2 3 " * 9, "a" * 99])
+def test_text_without_words_still_gives_whole_windows(text):
+    assert [len(window.ids) for window in (drills(0, text).lookups(), drills(0, text).choices())] == [LENGTH] * 2
+
+
+def test_jumps_reach_the_context_and_never_pass_it():
+    window = Window.plain(np.zeros(64, dtype=np.int32))
+    jumped = np.stack([window.with_jump(4096, Random(seed)).positions for seed in range(200)])
+    assert 4000 < jumped.max() < 4096 and ((np.diff(jumped) != 1).sum(1) <= 1).all() and jumped[:, -1].min() < 400
+    assert (window.with_jump(64, Random(0)).positions == window.positions).all()
+
+
+def test_the_model_goes_on_from_each_opening():
+    model, kinds = tiny.model(max_position_embeddings=128), ["code", "prose", "code"]
+    first, other = (write_exercises(m, tiny.tokenizer(), kinds, 128, 0, None) for m in (model, tiny.model(seed=1)))
+    assert first.shape == (2, 128) and (first[:, :16] == other[:, :16]).all() and (first != other)[:, 100:].mean() > 0.5
+    assert re.match(r"def |# Python|import re|class |function ", tiny.tokenizer().decode(first[0]))

@@ -1,0 +1,83 @@
+"""--cache and --server, on real models' configs."""
+
+import pytest
+
+from uptrain.checkpoint.sizing import Size
+from uptrain.errors import UserError
+from uptrain.recipe import Recipe
+from uptrain.settings import SERVERS, ConvertSettings
+from uptrain.targets.choice import chosen
+from uptrain.targets.servers import refusal
+
+SMOL = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "intermediate_size": 8192,
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "rope_theta": 130000,
+}
+SMALL = SMOL | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+LLAMA_3 = SMOL | {"hidden_size": 4096, "num_key_value_heads": 8, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+GEMMA = SMOL | {"model_type": "gemma", "num_key_value_heads": 32, "head_dim": 64}
+
+
+def choose(raw, **options):
+    return chosen(Recipe().settings(ConvertSettings, {"model": "any", **options}), raw)
+
+
+@pytest.mark.parametrize(
+    ("raw", "cache", "server", "options"),
+    [
+        (SMOL, "50%", "transformers", "--latent 1856 --rope-dim 192"),
+        (SMOL, "25%", "llama.cpp", "--latent 896 --rope-dim 128"),
+        (SMOL, "25%", "vllm", "--latent 512 --rope-dim 64"),
+        (SMOL, "12.5%", "vllm", "--groups 4 --widen 4"),
+        (SMALL, "50%", "transformers", "--latent 128 --rope-dim 64"),
+        (LLAMA_3, "30%", "sglang", "--latent 512 --rope-dim 64"),
+        (GEMMA, "25%", "transformers", "--groups 8 --widen 4"),
+    ],
+)
+def test_the_best_shape_is_named_as_explicit_options(raw, cache, server, options):
+    assert str(choose(raw, cache=cache, server=server)[0]) == options
+
+
+@pytest.mark.parametrize("server", SERVERS)
+@pytest.mark.parametrize("share", [0.34, 0.5, 0.77, 1])
+@pytest.mark.parametrize("raw", [SMOL, SMALL, LLAMA_3])
+def test_the_choice_fits_and_loads_and_its_options_give_it_again(raw, share, server):
+    target, converter = choose(raw, cache=share, server=server)
+    config = converter.config()
+    assert Size.of(config).cached_values(1) <= share * Size.of(raw).cached_values(1) and not refusal(server, config)
+    assert choose(raw, method="fit", server=server, **target.options)[1].config() == config
+
+
+@pytest.mark.parametrize(
+    ("raw", "options", "cause"),
+    [
+        (SMOL, {"latent": 896, "server": "vllm"}, "need --latent 512 --rope-dim 64"),
+        (SMOL, {"latent": 4096}, "more than the hidden size"),
+        (SMALL, {"latent": 128, "rope_dim": 256}, "at most 192"),
+        (SMALL, {"cache": "10%", "server": "vllm"}, r"No shape .* --groups 1 does at 33\.3%"),
+        (GEMMA, {"latent": 512}, "use --cache, or --groups"),
+        (GEMMA, {"groups": 8, "server": "llama.cpp"}, "not gemma"),
+        (GEMMA, {"cache": "25%", "server": "llama.cpp"}, "No shape .* not gemma"),
+        (SMOL, {"cache": "25%", "groups": 8}, "only one"),
+        (SMOL, {"cache": 25}, "less than or equal to 1"),
+        (SMOL, {"latent": 512, "method": "mean"}, "needs --method fit"),
+        (SMOL, {"latent": 512, "rope_dim": 63}, "must be even"),
+        (SMOL, {"latent": 512, "widen": 2}, "needs --groups"),
+        (SMOL, {"groups": 8, "context": "4k"}, "needs --method fit"),
+    ],
+)
+def test_what_cannot_be_made_or_served_is_refused_with_its_cause(raw, options, cause):
+    with pytest.raises(UserError, match=cause):
+        choose(raw, **options)
+
+
+def test_a_flag_for_one_shape_replaces_a_recipes_other():
+    recipe = Recipe({"model": "any", "convert": {"groups": 8, "widen": 2, "method": "fit"}})
+    assert recipe.settings(ConvertSettings, {"cache": "25%"}).groups is None
+    assert Recipe({"model": "any", "convert": {"cache": 0.5}}).settings(ConvertSettings, {"groups": 2}).method == "mean"

@@ -1,0 +1,149 @@
+"""Windows that need the skills which ordinary text seldom does, made from the user's own text.
+
+A fit keeps only what its text exercises. On web text alone it drops lookups by key, choices by letter and distant
+tokens, while perplexity looks fine. No drill takes its content or its wording from a benchmark.
+"""
+
+import re
+import string
+from dataclasses import dataclass, replace
+from random import Random
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from uptrain.data.tokens import Tokens
+
+# Each has a way to state a value, and a way to ask for it again.
+_LOOKUP_FORMATS = (
+    ("{key}: {value}\n", "\n{key}:"),
+    ("{key} = {value}; ", " So {key} ="),
+    ('"{key}": {value},\n', '\n"{key}":'),
+    ("The number of {key} is {value}. ", "\nRemember that the number of {key} is"),
+    ("{key} was given ticket {value}. ", "\nWhich ticket was {key} given? Ticket"),
+    ("| {key} | {value} |\n", "\n| {key} |"),
+    ("We filed {key} under {value}. ", " Earlier we filed {key} under"),
+)
+_OPTION_FORMATS = ("{label}. {text}\n", "{label}) {text}\n", "({label}) {text}\n", "{label}: {text}\n")
+_ANSWER_CUES = ("Answer:", "The correct option is", "Correct choice:", "The answer is")
+_LABELS = ("ABCD", "ABCD", "ABCDE", "abcd", "ABC", "1234")
+_TOKENS_PER_ENTRY = 48
+_TOKENS_PER_QUESTION = 32
+_TOKENS_PER_COPIED_TOKEN = 12
+
+Pieces = list[tuple[str, str]]
+"""Text, each part with the answer that follows it."""
+
+
+@dataclass(frozen=True)
+class Window:
+    ids: Tokens
+    answers: NDArray[np.bool_]
+    """The tokens that only the skill predicts."""
+    positions: NDArray[np.int64]
+
+    @classmethod
+    def plain(cls, ids: Tokens) -> "Window":
+        return cls(ids, np.zeros(len(ids), dtype=bool), np.arange(len(ids)))
+
+    def with_jump(self, context: int, random: Random) -> "Window":
+        """A gap in the positions, somewhere in the middle, stands in for a long document."""
+        length = len(self.ids)
+        room = max(1, context - length)
+        # Half are spread evenly, to reach the context's end, and half by ratio, to cover the shorter distances.
+        gap = random.uniform(0, room) if random.random() < 0.5 else room ** random.uniform(0.6, 1)
+        after = self.positions >= random.randint(2 * length // 5, length // 2)
+        return replace(self, positions=self.positions + after * min(int(gap), context - length))
+
+
+class Drills:
+    def __init__(self, text: Tokens, tokenizer: PreTrainedTokenizerBase, length: int, random: Random) -> None:
+        self.text, self.tokenizer, self.length, self.random = text, tokenizer, length, random
+        sample = str(tokenizer.decode(text[:50_000], skip_special_tokens=True))
+        # Text with few spaces or words still needs distinct keys and options.
+        self.words = sorted(
+            {*re.findall(r"\b[^\W\d_]{4,10}\b", sample), *(f"item {n}" for n in string.ascii_uppercase)}
+        )
+
+    def copying(self, prose: Tokens) -> Window:
+        """One unpredictable span in both halves. Only the heads that copy from the context can predict the second."""
+        window, random = Window.plain(prose.copy()), self.random
+        half, size = len(prose) // 2, len(prose) // _TOKENS_PER_COPIED_TOKEN
+        span = [random.choice([random.choice(self.text), random.randrange(len(self.tokenizer))]) for _ in range(size)]
+        for offset in (0, half):
+            start = offset + random.randint(0, half - size)
+            window.ids[start : start + size] = span
+        window.answers[start + 1 : start + size] = True
+        return window
+
+    def with_digits_as_answers(self, ids: Tokens) -> Window:
+        texts = self.tokenizer.batch_decode(ids[:, None].tolist())
+        return replace(Window.plain(ids), answers=np.array([text.strip().isdigit() for text in texts]))
+
+    def lookups(self) -> Window:
+        """Values are stated by key, among prose, and asked for in another order."""
+        random = self.random
+        statement, question = random.choice(_LOOKUP_FORMATS)
+        keys = random.sample(self.words, min(len(self.words), max(2, self.length // _TOKENS_PER_ENTRY)))
+        digits, kind = random.randint(3, 6), random.random()
+        values = {
+            key: random.choice(self.words) if kind < 0.2 else str(random.randrange(10 ** (digits - 1), 10**digits))
+            for key in keys
+        }
+        gap = random.choice([0, 8])
+        stated = [self._prose(gap) + " " * bool(gap) + statement.format(key=key, value=values[key]) for key in keys]
+        random.shuffle(keys)
+        asked = [(question.format(key=key), f" {values[key]}") for key in keys]
+        used = len(self._ids("".join([*stated, *map("".join, asked)])))
+        return self._window(
+            [(self._prose(8) + "\n" + "".join(stated) + self._prose(self.length - used - 12), ""), *asked, ("\n", "")]
+        )
+
+    def choices(self) -> Window:
+        """Questions with labelled options, each followed by the right label."""
+        random = self.random
+        option, cue, labels = map(random.choice, (_OPTION_FORMATS, _ANSWER_CUES, _LABELS))
+        pieces = []
+        for _ in range(1 + self.length // _TOKENS_PER_QUESTION):
+            question, options = random.choice([self._missing_word, self._word_seen, self._sum])(len(labels))
+            order = random.sample(range(len(labels)), len(labels))
+            listed = "".join(
+                option.format(label=label, text=options[n]) for label, n in zip(labels, order, strict=True)
+            )
+            pieces += [(f"{question}\n{listed}{cue}", f" {labels[order.index(0)]}"), ("\n\n", "")]
+        return self._window(pieces)
+
+    def _missing_word(self, count: int) -> tuple[str, list[str]]:
+        """Like the other questions, with the right option first."""
+        *before, last = self._prose(20).split()[:-1] or ["the"]
+        return f"Which word comes next? {' '.join(before)} ...", [last, *self.random.sample(self.words, count - 1)]
+
+    def _word_seen(self, count: int) -> tuple[str, list[str]]:
+        words = self.random.sample(self.words, count + 2)
+        listed = ", ".join(self.random.sample([words[0], *words[count:]], 3))
+        return f"Which of these is in the list [{listed}]?", words[:count]
+
+    def _sum(self, count: int) -> tuple[str, list[str]]:
+        a, b = self.random.randint(2, 12), self.random.randint(2, 9)
+        sign, right = self.random.choice([("+", a + b), ("times", a * b)])
+        wrong = self.random.sample([n for n in range(4, 100) if n != right], count - 1)
+        return f"What is {a} {sign} {b}?", [str(number) for number in (right, *wrong)]
+
+    def _prose(self, tokens: int) -> str:
+        start = self.random.randrange(len(self.text))
+        ids = self.text.take(range(start, start + max(0, tokens)), mode="wrap")
+        return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=True))
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def _window(self, pieces: Pieces) -> Window:
+        """Tokenised whole, as a prompt would be, and cut or filled with prose to the length."""
+        text, answers = "", np.zeros(self.length, dtype=bool)
+        for before, answer in pieces:
+            text += before + answer
+            if answer:
+                answers[len(self._ids(text.removesuffix(answer))) : len(self._ids(text))] = True
+        ids = np.concatenate([self._ids(text), np.resize(self.text, self.length)])[: self.length]
+        return Window(ids.astype(np.int32), answers, np.arange(self.length))
