@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests import tiny
@@ -62,3 +64,13 @@ def test_the_demo_recipe_runs_with_the_benchmarks(source, data_dir, tmp_path):
     flags = f"--tokens 1k --tasks perplexity,mmlu,gsm8k,humaneval --data-dir {data_dir} --limit 1"
     assert main(["run", "demo", "--model", str(source), *flags.split()]) == 0
     assert [len(model.scores) for model in Results.read(tmp_path / "runs/demo/eval").models] == [4, 4, 4]
+
+
+def test_a_record_from_before_a_setting_existed_is_still_up_to_date(run, tmp_path):
+    run()
+    file = tmp_path / "runs/mine/uptrain-run.json"
+    record = json.loads(file.read_text())
+    for key in ("cache", "server", "latent", "rope_dim", "context"):
+        del record["stages"]["converted"][key]
+    file.write_text(json.dumps(record))
+    assert run() == set()

@@ -64,7 +64,9 @@ def run(recipe: Recipe, **flags: Any) -> Results:
             "the input": [open_checkpoint(locate(model)).fingerprint[:16] for model in models],
             "the text": text and Mixture.of(text).identity(),
         }
-        if changed := differences(record.stages.get(out.name, identity), identity):
+        # A setting that is newer than the record had its default then.
+        defaults = {key: field.default for key, field in type(settings).model_fields.items()}
+        if changed := differences(defaults | record.stages.get(out.name, identity), identity):
             log.warning("%s is out of date: %s.", out, "; ".join(changed))
             _set_aside(out)
         record.stages[out.name] = identity

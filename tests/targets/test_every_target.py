@@ -10,11 +10,15 @@ import torch
 from tests import launches, tiny
 from tests.conversions import divergence, fit_briefly, shaped
 from tests.training.runs import column, run
+from uptrain.checkpoint.loading import load_model
+from uptrain.checkpoint.location import locate
+from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.sizing import Size
 from uptrain.convert.fit.effort import Plan
+from uptrain.evaluation import evaluate
 from uptrain.evaluation.cache_size import kv_values_per_token
 from uptrain.serving.decoding import Decoder
-from uptrain.settings import ConvertSettings
+from uptrain.settings import ConvertSettings, EvalSettings
 from uptrain.targets import TARGETS
 from uptrain.targets.grouped import Grouped
 from uptrain.targets.latent import Latent
@@ -99,6 +103,16 @@ def test_training_lowers_the_divergence_and_stores_what_it_measured(weights, hal
     assert column(run(trained, corpus, "again", tokens=128), "held_out_kl")[0] == pytest.approx(after, rel=1e-4)
     ids = torch.tensor(tiny.tokenizer()(" ".join(tiny.sentences(20, seed=9))).input_ids[:192]).view(6, 32)
     assert divergence(trained, source, input_ids=ids) < divergence(halved, source, input_ids=ids)
+
+
+def test_eval_measures_the_real_cache_and_the_models_own_answers(halved, source, corpus):
+    tasks = {"tasks": "kl,recall", "text": corpus, "windows": 2, "limit": 3, "recall_lengths": 64}
+    before, after = evaluate(EvalSettings(models=[source, halved], out="eval", **tasks)).models
+    assert after.kv_bytes_per_token == before.kv_bytes_per_token // 2 and 0 < after.scores["kl"].value < 1
+    ids = torch.randint(1, tiny.VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
+    padded = {"attention_mask": (torch.arange(9) >= torch.tensor([[0], [4]])).long(), "max_new_tokens": 6}
+    ours = load_model(open_checkpoint(locate(str(halved))), torch.float32, torch.device("cpu"))
+    assert torch.equal(ours.generate(ids, **padded), tiny.load(halved).generate(ids, **padded))
 
 
 @torch.no_grad()

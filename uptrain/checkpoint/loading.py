@@ -5,6 +5,7 @@ import inspect
 import torch
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from uptrain.checkpoint.attention import PADDED_ATTENTION
 from uptrain.checkpoint.config import auto_class
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError, one_line
@@ -21,6 +22,8 @@ def load_model(
         use_safetensors=checkpoint.files[0].suffix == ".safetensors",
         weights_only=True,
     )
+    if getattr(model.config, "kv_lora_rank", None):
+        model.set_attn_implementation(PADDED_ATTENTION)
     return model.to(device)
 
 

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
+from uptrain.checkpoint.attention import equally_wide
 from uptrain.checkpoint.config import Geometry
 from uptrain.hardware import WIDEST_FLASH_HEAD
 
@@ -82,12 +83,7 @@ def _packed_attention(
 ) -> tuple[Tensor, None]:
     documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
     outputs, width = [], value.shape[-1]
-    # A latent's values and keys differ in width, which the flash kernels refuse.
-    widest = max(width, key.shape[-1])
-    query, key, value = (
-        functional.pad(each, (0, widest - each.shape[-1])) if each.shape[-1] < widest else each
-        for each in (query, key, value)
-    )
+    query, key, value = equally_wide(query, key, value)
     # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
     pieces = (heads.to(value.dtype).split(documents.lengths, dim=2) for heads in (query, key, value))
     with sdpa_kernel(_BACKENDS):
