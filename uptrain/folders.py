@@ -12,7 +12,9 @@ from filelock import FileLock, Timeout
 
 from uptrain.errors import UserError, one_line
 
-_LOCK = "uptrain.lock"
+LOCK = "uptrain.lock"
+# What shows that a work folder holds something to resume, and which command would do so.
+_UNFINISHED = {"train": "run.json", "convert --method fit": "fit-*"}
 
 
 def is_occupied(folder: Path) -> bool:
@@ -42,13 +44,18 @@ def work_folder_of(out: Path) -> Path:
 
 
 @contextmanager
-def working_on(out: Path) -> Iterator[Path]:
+def working_on(out: Path, command: str = "") -> Iterator[Path]:
     """Lock and yield the work folder of `out`. It outlives a failure, so that a rerun can resume from it."""
     work = work_folder_of(out)
-    if is_occupied(work) and not (work / _LOCK).exists():
+    if is_occupied(work) and not (work / LOCK).exists():
         raise UserError(f"{work} is needed for unfinished work but holds other files. Choose another --out.")
+    for other, pattern in _UNFINISHED.items():
+        if other != command and any(work.glob(pattern)):
+            raise UserError(
+                f"{work} holds the unfinished work of `uptrain {other}`. Finish that, or choose another --out."
+            )
     work.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(work / _LOCK)
+    lock = FileLock(work / LOCK)
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -58,12 +65,12 @@ def working_on(out: Path) -> Iterator[Path]:
         yield work
         finished = True
     finally:
-        if finished or os.listdir(work) == [_LOCK]:  # noqa: PTH208
+        if finished or os.listdir(work) == [LOCK]:  # noqa: PTH208
             shutil.rmtree(work, ignore_errors=True)
             lock.release()
         else:
             lock.release()
-            (work / _LOCK).touch()  # Marks the folder as ours; some lock implementations remove their file.
+            (work / LOCK).touch()  # Marks the folder as ours; some lock implementations remove their file.
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pytest
 import zstandard
 
 from tests import tiny
+from uptrain.data.records import Chat
 from uptrain.data.sources import data_identity, documents
 from uptrain.data.tokens import hold_out, tokenised
 from uptrain.errors import UserError
@@ -34,6 +35,7 @@ TABLE = ("id,text\n" + "".join(f'1,"{text}"\n' for text in TEXTS)).encode()
         ("a.tsv.gz", gzip.compress(TABLE.replace(b",", b"\t"))),
         ("My data [1].JSONL", LINES.rstrip()),
         ("windows.jsonl", b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n")),
+        ("array.json", json.dumps([{"text": text} for text in TEXTS], indent=1).encode()),
         ("gaps.jsonl", b'{"text": null}\n{"text": " "}\n' + LINES),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -76,6 +78,12 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
         ("a.csv", b'text\n"never closed\nmore', "line 3: unexpected end"),
         ("a.jsonl", b'{"messages": ["a"]}', 'line 1: "messages" must be a list of objects'),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "truncated"),
+        ("a.jsonl.zst", zstandard.compress(LINES)[:-5], "truncated"),
+        ("a.jsonl", b'{"code": "en", "sentence": "the cat"}', 'in the longer "sentence"'),
+        ("a.tsv", b'id\ttext\n1\t"So it began\n2\tA nail of 3"\n', "quote mark joins"),
+        ("a.json", b'[{"text": "a"},', "one array"),
+        ("a.jsonl", b'{"messages": "hello"}', "not JSON"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
         ("a.parquet", b"PAR1", "truncated"),
         ("a.docx", b"PK", "format of a.docx is unknown"),
     ],
@@ -133,6 +141,57 @@ def test_chats_go_through_the_models_template_and_gain_no_other_special_tokens(n
     tokenizer.chat_template = "{{ raise_exception('Roles must alternate') }}"
     with pytest.raises(UserError, match="Roles must alternate"):
         next(tokenised(documents(name), tokenizer))
+
+
+HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+CALLS = [{"role": "assistant", "content": "", "tool_calls": [{"arguments": {key: "x"}}]} for key in "ab"]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow folder"])
+@pytest.mark.parametrize(
+    ("record", "document"),
+    [
+        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}, Chat(HELLO)),
+        ({"messages": json.dumps(HELLO), "tools": [{"name": "clock"}]}, Chat(HELLO, [{"name": "clock"}])),
+        (
+            {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in HELLO]},
+            Chat(HELLO),
+        ),
+        ({"messages": [turn | {"content": None} for turn in CALLS]}, Chat(CALLS)),
+        ({"prompt": HELLO[:1], "completion": HELLO[1:]}, Chat(HELLO)),
+        ({"prompt": "1 + 1 =", "completion": " 2"}, "1 + 1 = 2"),
+        ({"instruction": "Add.", "input": "", "output": "2"}, "Add.\n\n2"),
+        ({"input_ids": [5, 0, 7]}, (5, 0, 7)),
+    ],
+)
+def test_each_kind_of_record_in_each_form(record, document, form, tmp_path):
+    import datasets
+
+    (tmp_path / "data").mkdir()
+    if form == "jsonl":
+        tiny.write_jsonl(tmp_path / "data/a.jsonl", [record])
+    elif form == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "data/a.parquet")
+    else:
+        datasets.Dataset(pyarrow.Table.from_pylist([record])).save_to_disk("data")
+    assert list(documents("data")) == [document]
+
+
+def test_ids_pass_unchanged_and_special_tokens_come_once():
+    tokenizer = tiny.tokenizer(bos=True)
+    given, marked, plain = tokenised([(5, 0, 7), "<|endoftext|>a cat<|endoftext|>", "a cat"], tokenizer)
+    assert given.tolist() == [5, 0, 7] and marked.tolist() == plain.tolist()
+    with pytest.raises(UserError, match="token ids run from 5 to 999"):
+        next(tokenised([(5, 999)], tokenizer))
+
+
+def test_a_folder_gives_its_code_only_if_that_is_all_and_never_our_own_output(tmp_path, caplog):
+    for folder, mark in (("out.partial", "uptrain.lock"), ("out", "uptrain.json")):
+        tiny.write_jsonl(tmp_path / f"data/{folder}/metrics.jsonl", [{"step": 1}]).with_name(mark).touch()
+    (tmp_path / "data/tool.py").write_text("pass\n")
+    assert list(documents("data")) == ["pass"]
+    tiny.write_jsonl(tmp_path / "data/a.jsonl", [{"text": "prose"}])
+    assert list(documents("data")) == ["prose"] and "not read, such as tool.py" in caplog.text
 
 
 def test_any_field_can_be_named(tmp_path):

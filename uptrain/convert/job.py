@@ -116,7 +116,7 @@ def convert(settings: ConvertSettings) -> Conversion:
         data=settings.calibration and data_identity(settings.calibration),
     )
 
-    with working_on(out) as work:
+    with working_on(out, f"convert --method {settings.method}") as work:
         require_disk_space(work, parameters[1] * width)
         if settings.method == "fit":
             config, replacements, stage.results, stage.data_fingerprint = _fitted(source, converter, settings, work)

@@ -1,17 +1,18 @@
 """Read documents from one local file."""
 
 import csv
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 import pyarrow.parquet
 from fsspec.utils import infer_compression
 
-from uptrain.data.records import CHAT, Document, document_of, field_among
+from uptrain.data.records import Document, Record, documents_of, fields_among
 from uptrain.errors import UserError, one_line
 
 MAX_LINE_CHARACTERS = 100_000_000
@@ -22,8 +23,11 @@ _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json lines"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
-KNOWN_SUFFIXES = ", ".join(_FORMATS)
+KNOWN_SUFFIXES = ", ".join(_FORMATS) + " or source code"
+_CODE_SUFFIXES = "c cc cpp cs go h hpp java js kt lua php py r rb rs scala sh sql swift ts"
+_FORMATS |= {f".{suffix}": "code" for suffix in _CODE_SUFFIXES.split()}
 
 
 def format_of(file: Path) -> str | None:
@@ -33,13 +37,15 @@ def format_of(file: Path) -> str | None:
 
 def read_documents(file: Path, field: str | None = None) -> Iterator[Document]:
     kind = format_of(file)
-    if kind == "json lines":
-        return (document_of(record, field, where) for where, record in read_records(file))
-    return _plain(file) if kind == "plain" else _parquet(file, field) if kind == "parquet" else _table(file, field)
+    if kind in ("plain", "code"):
+        return _plain(file)
+    if kind == "table":
+        return documents_of(_table(file, field), field)
+    return documents_of({"parquet": _parquet, "arrow": _arrow}.get(str(kind), read_records)(file), field)
 
 
 def read_lines(file: Path) -> Iterator[str]:
-    with _opened(file, "rt", encoding="utf-8-sig") as stream:
+    with _opened(file) as raw, io.TextIOWrapper(raw, encoding="utf-8-sig") as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise UserError(f"{file}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split it.")
@@ -48,8 +54,11 @@ def read_lines(file: Path) -> Iterator[str]:
             yield line
 
 
-def read_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON Lines file, after its place in words."""
+def read_records(file: Path) -> Iterator[tuple[str, Record]]:
+    """Each object of a JSON Lines file, or of a file that is one JSON array, after its place in words."""
+    if next((line for line in read_lines(file) if line.strip()), "").lstrip().startswith("["):
+        yield from _array(file)
+        return
     for number, line in enumerate(read_lines(file), start=1):
         if not line.strip():
             continue
@@ -63,12 +72,28 @@ def read_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield where, record
 
 
-@contextmanager
-def _opened(file: Path, mode: str, **options: str) -> Iterator[IO[Any]]:
+def _array(file: Path) -> Iterator[tuple[str, Record]]:
     try:
-        # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
+        records = json.loads("".join(read_lines(file)))
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file}, line {error.lineno}: {error.msg}. Give one array of objects, or JSON Lines."
+        ) from None
+    for number, record in enumerate(records, start=1):
+        if not isinstance(record, dict):
+            raise UserError(f"{file}, item {number}: not an object.")
+        yield f"{file}, item {number}", record
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[IO[bytes]]:
+    try:
         compression = infer_compression(file.name.lower())
-        with fsspec.filesystem("file").open(file, mode, compression=compression, **options) as stream:
+        if compression == "zstd":  # fsspec's reader takes a cut file for a shorter one.
+            opened = pyarrow.input_stream(file, compression)
+        else:  # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
+            opened = fsspec.filesystem("file").open(file, "rb", compression=compression)
+        with opened as stream:
             yield stream
     except UserError:
         raise
@@ -90,16 +115,20 @@ def _plain(file: Path) -> Iterator[str]:
     yield "".join(lines).rstrip("\n")
 
 
-def _parquet(file: Path, field: str | None) -> Iterator[Document]:
-    with _opened(file, "rb") as stream:
-        table = pyarrow.parquet.ParquetFile(stream)
-        names = table.schema_arrow.names
-        columns = [name for name in names if name in (field_among(names, field, str(file)), CHAT)]
-        for batch in table.iter_batches(batch_size=256, columns=columns):
-            yield from (document_of(record, field, str(file)) for record in batch.to_pylist())
+def _parquet(file: Path) -> Iterator[tuple[str, Record]]:
+    with _opened(file) as stream:
+        for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=256):
+            yield from ((str(file), record) for record in batch.to_pylist())
 
 
-def _table(file: Path, field: str | None) -> Iterator[Document]:
+def _arrow(file: Path) -> Iterator[tuple[str, Record]]:
+    """As `Dataset.save_to_disk` writes them."""
+    with _opened(file) as stream:
+        for batch in pyarrow.ipc.open_stream(stream):
+            yield from ((str(file), record) for record in batch.to_pylist())
+
+
+def _table(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     header = next((line for line in read_lines(file) if line.strip()), "")
     # Spreadsheets write semicolons wherever the comma is the decimal mark.
@@ -109,12 +138,20 @@ def _table(file: Path, field: str | None) -> Iterator[Document]:
     try:
         if not (names := [name.strip() for name in next(rows, [])]):
             return
-        column = names.index(field_among(names, field, f"{file}, line {reader.line_num} (the header)"))
+        fields_among(names, field, f"{file}, line {reader.line_num} (the header)")
         for cells in rows:
             if len(cells) != len(names):
                 raise csv.Error(f"{len(cells)} cells, where the header has {len(names)}")
-            yield cells[column]
+            if separator == "\t" and any(_looks_like_rows(cell, len(names)) for cell in cells):
+                raise csv.Error("a quote mark joins what look like separate rows")
+            yield f"{file}, line {reader.line_num}", dict(zip(names, cells, strict=True))
     except csv.Error as error:
         raise UserError(
             f"{file}, line {reader.line_num}: {error}. A text with separators, quotes or line breaks must be quoted."
         ) from None
+
+
+def _looks_like_rows(cell: str, columns: int) -> bool:
+    """Many programs write TSV with no quoting, so a text that starts with a quote mark swallows the rows after it."""
+    _, *later = cell.split("\n")
+    return bool(later) and all(line.count("\t") == columns - 1 > 0 for line in later[:-1]) and "\t" in later[-1]

@@ -1,22 +1,43 @@
-"""Find the text or the chat in a record."""
+"""Find the text, the chat or the token ids in a record."""
 
-from collections.abc import Collection
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from uptrain.errors import UserError
 
-Chat = list[dict[str, Any]]
-Document = str | Chat
+Record = dict[str, Any]
 
-_TEXT, CHAT = "text", "messages"
+
+@dataclass(frozen=True)
+class Chat:
+    turns: list[Record]
+    tools: list[Record] | None = None
+
+
+Document = str | Chat | tuple[int, ...]
+
+_TEXT, _MESSAGES, _IDS = "text", "messages", "input_ids"
+_CHATS = (_MESSAGES, "conversations")
 # Names that corpora give their one text column. Guessing from a record's values could train on its ids instead.
 _OTHER_NAMES = (_TEXT, "content", "raw_content", "body", "document", "article", "code")
+# Fields that make up one text together, with what goes between them. Alpaca's input may be absent.
+_PARTS = {("prompt", "completion"): "", ("instruction", "input", "output"): "\n\n", ("instruction", "output"): "\n\n"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_RECORDS_JUDGED = 32
 
 
-def field_among(names: Collection[str], wanted: str | None, where: str) -> str:
-    """`wanted` is the field that the user named, if any."""
-    usual = [name for name in (_TEXT, CHAT) if name in names][:1] or [n for n in names if n.lower() in _OTHER_NAMES]
-    found = [name for name in names if name == wanted] if wanted else usual
+def fields_among(names: Collection[str], wanted: str | None, where: str) -> tuple[str, ...]:
+    """The fields that hold the document. `wanted` is the one that the user named, if any."""
+    if wanted:
+        found: list[tuple[str, ...]] = [(name,) for name in names if name == wanted]
+    else:
+        found = [(name,) for name in (_TEXT, *_CHATS) if name in names][:1]
+        found = found or [(name,) for name in names if name.lower() in _OTHER_NAMES]
+        found = found or [parts for parts in (*_PARTS, (_IDS,)) if set(parts) <= set(names)][:1]
     if len(found) != 1:
         raise UserError(
             f'{where}: each record needs one "{wanted or _TEXT}" field, but it has {", ".join(names) or "none"}. '
@@ -25,13 +46,69 @@ def field_among(names: Collection[str], wanted: str | None, where: str) -> str:
     return found[0]
 
 
-def document_of(record: dict[str, Any], wanted: str | None, where: str) -> Document:
+def documents_of(records: Iterable[tuple[str, Record]], wanted: str | None) -> Iterator[Document]:
+    """Each record comes after its place in words."""
+    records = iter(records)
+    first = list(islice(records, _RECORDS_JUDGED))
+    if first and not wanted:
+        _require_no_longer_field(first)
+    yield from (_document_of(record, wanted, where) for where, record in chain(first, records))
+
+
+def _require_no_longer_field(records: list[tuple[str, Record]]) -> None:
+    """A field called `code` or `body` can be a mere label."""
+    where, first = records[0]
+    field = fields_among(first, None, where)[0]
+    sizes: Counter[str] = Counter()
+    for _, record in records:
+        sizes.update({name: len(value) for name, value in record.items() if isinstance(value, str)})
+    if field.lower() in _OTHER_NAMES[1:] and (longer := [name for name in sizes if sizes[name] > sizes[field]]):
+        raise UserError(
+            f'{where}: the text could be in the field "{field}" or in the longer "{longer[0]}". '
+            "Name the right one after the data, as in DATA#FIELD."
+        )
+
+
+def _document_of(record: Record, wanted: str | None, where: str) -> Document:
     # Tables of both kinds of record leave the other kind's column empty.
-    field = CHAT if not wanted and record.get(CHAT) and not record.get(_TEXT) else field_among(record, wanted, where)
-    value = record[field]
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        return value or ""
-    kind = 'a list of objects, each with a "role" and "content"' if field == CHAT else "a string"
-    raise UserError(f'{where}: "{field}" must be {kind}, not {type(value).__name__} {str(value)[:40]}.')
+    is_chat = not wanted and record.get(_MESSAGES) and not record.get(_TEXT)
+    fields = (_MESSAGES,) if is_chat else fields_among(record, wanted, where)
+    values = [record[field] for field in fields if record[field] not in (None, "", [])]
+    if fields[0] in _CHATS and values and isinstance(values[0], str):
+        values = [_parsed(values[0], fields[0], where)]
+    elif all(isinstance(value, str) for value in values):
+        return _PARTS.get(fields, "").join(values)
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    if fields[0] in (_IDS, wanted) and isinstance(values[0], list) and all(type(item) is int for item in items):
+        return tuple(items)
+    if all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys()) for turn in items):
+        tools = record.get("tools") or None
+        tools = _parsed(tools, "tools", where) if isinstance(tools, str) else tools
+        return Chat([_turn(turn, where) for turn in _without_nulls(items)], _without_nulls(tools))
+    kind = 'a list of objects, each with a "role" and "content"' if fields[0] in _CHATS else "a string"
+    raise UserError(f'{where}: "{fields[0]}" must be {kind}, not {type(values[0]).__name__} {str(values[0])[:40]}.')
+
+
+def _parsed(text: str, field: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise UserError(f'{where}: "{field}" is a string that is not JSON: {text[:40]}.') from None
+
+
+def _turn(turn: Record, where: str) -> Record:
+    if "role" not in turn:
+        turn = {"role": _SHAREGPT_ROLES.get(turn.get("from", ""), turn.get("from")), "content": turn.get("value")}
+    content = turn.get("content") or ""
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise UserError(f"{where}: a turn has a part that is not text, such as an image.")
+        content = "".join(part["text"] for part in content)
+    return turn | {"content": content}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet and Arrow give every object the keys of all the others, and a template would print those."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -6,12 +6,15 @@ import random
 import re
 from collections import deque
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 from uptrain.data.files import KNOWN_SUFFIXES, format_of, read_documents
-from uptrain.data.records import Document, document_of
+from uptrain.data.records import Document, documents_of
 from uptrain.errors import UserError, one_line
+from uptrain.folders import LOCK
+from uptrain.progress import log
 from uptrain.settings import SELF
 
 _HUB_DATASET = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^:]*))?(:(?P<split>[^:]+))?")
@@ -56,7 +59,12 @@ def local_files(data: str) -> list[Path]:
         found = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # noqa: PTH207
     else:
         found = glob.glob(str(path), recursive=True)  # noqa: PTH207
-    files = [file for file in sorted(map(Path, found)) if file.is_file() and _holds_data(file)]
+    candidates = [file for file in sorted(map(Path, found)) if file.is_file() and _may_be_data(file, path)]
+    # Scripts lie beside many corpora, so source code counts only where there is nothing else.
+    files = [file for file in candidates if format_of(file) not in (None, "code")]
+    files = files or [file for file in candidates if format_of(file)]
+    if files and (others := sorted(set(candidates) - set(files))):
+        _warn_once(f"{len(others)} other file(s) at {data} are not read, such as {others[0].name}.")
     if not files and (found or format_of(path) or not _HUB_DATASET.fullmatch(data)):
         raise UserError(
             f"No data files found at {data}. Give a file, folder or glob ({KNOWN_SUFFIXES}), "
@@ -71,9 +79,22 @@ def _with_field(data: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match and not Path(data).expanduser().exists() else (data, None)
 
 
-def _holds_data(file: Path) -> bool:
-    describes_data = file.stem.lower() in ("readme", "license", "licence", "dataset_info", "dataset_infos")
-    return format_of(file) is not None and not describes_data
+def _may_be_data(file: Path, root: Path) -> bool:
+    if file.stem.lower() in ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"):
+        return False
+    if file.name == "state.json" and file.with_name("dataset_info.json").exists():
+        return False
+    # An --out can be inside the data.
+    return not any(_is_ours(folder) for folder in file.parents if folder not in (root, *root.parents))
+
+
+def _is_ours(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (LOCK, "uptrain.json"))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _without_empty(stream: Iterator[Document]) -> Iterator[Document]:
@@ -102,7 +123,7 @@ def _from_hub(data: str, field: str | None) -> Iterator[Document]:
         records = datasets.load_dataset(
             parts["path"], parts["name"] or None, split=parts["split"] or "train", streaming=True
         )
-        yield from (document_of(record, field, data) for record in records)
+        yield from documents_of(((data, record) for record in records), field)
     except UserError:
         raise
     except Exception as error:  # Network, authentication and format errors share no base class.

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
+from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from uptrain.data.records import Document
+from uptrain.data.records import Chat, Document
 from uptrain.errors import UserError, one_line
 
 Tokens = NDArray[np.int32]
@@ -27,13 +28,16 @@ def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
-    if not isinstance(document, str):
+    if isinstance(document, tuple):
+        return str(tokenizer.decode(_checked(document, tokenizer)))
+    if isinstance(document, Chat):
         if not tokenizer.chat_template:
             raise UserError("The data has chat records, but the model has no chat template. Give it plain text.")
+        turns = document.turns
         try:
-            document = str(tokenizer.apply_chat_template(document, tokenize=False))
+            document = str(tokenizer.apply_chat_template(turns, document.tools, tokenize=False))
         except (TemplateError, TypeError) as error:
-            raise UserError(f"The chat template refuses {str(document)[:100]}: {one_line(error)}") from None
+            raise UserError(f"The chat template refuses {str(turns)[:100]}: {one_line(error)}") from None
     # JSON can hold half of a surrogate pair, which tokenizers reject.
     return document.encode(errors="replace").decode()
 
@@ -41,11 +45,27 @@ def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
 def tokenised(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase) -> Iterator[Tokens]:
     opening = opening_ids(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for batch in _batches(documents, tokenizer):
-        encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
-        for ids, (_, is_chat) in zip(encoded, batch, strict=True):
-            # A chat template writes its own special tokens.
-            yield np.array(ids if is_chat else [*opening, *ids, *closing], dtype=np.int32)
+    for are_ids, run in groupby(documents, key=lambda document: isinstance(document, tuple)):
+        if are_ids:
+            yield from (np.array(_checked(ids, tokenizer), dtype=np.int32) for ids in run)
+            continue
+        for batch in _batches(run, tokenizer):
+            encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
+            for ids, (_, is_chat) in zip(encoded, batch, strict=True):
+                # A chat template writes its own special tokens, and some corpora have theirs already.
+                start, end = (
+                    [] if is_chat or has == wanted else wanted
+                    for has, wanted in ((ids[:1], opening), (ids[-1:], closing))
+                )
+                yield np.array([*start, *ids, *end], dtype=np.int32)
+
+
+def _checked(ids: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    if min(ids) < 0 or max(ids) >= len(tokenizer):
+        raise UserError(
+            f"The data's token ids run from {min(ids)} to {max(ids)}, but the model has {len(tokenizer)} tokens."
+        )
+    return list(ids)
 
 
 def take(documents: Iterator[Tokens], tokens: int) -> Iterator[Tokens]:

@@ -122,7 +122,7 @@ class _Job:
         require_free(self.settings.out)
         with ExitStack() as locked:
             if self.launch.is_main:
-                locked.enter_context(working_on(self.settings.out))
+                locked.enter_context(working_on(self.settings.out, "train"))
                 claim_work_folder(self.work, self.identity)
             if self._shares_no_folder():
                 raise UserError(f"Some processes can't see {self.work}. Put --out on a file system that all share.")
