@@ -102,17 +102,22 @@ def leave_processes() -> None:
 
 
 @contextmanager
-def noting_sigterm() -> Iterator[threading.Event]:
-    """SIGTERM only sets the event, so that the step under way can be finished and saved."""
-    arrived = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield arrived
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: arrived.set())
+def noting_signals() -> Iterator[list[int]]:
+    """SIGTERM and a first Ctrl-C are only added to the list, so that the step under way can be finished and saved."""
+    arrived: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in arrived:
+            raise KeyboardInterrupt
+        arrived.append(number)
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield arrived
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _size(name: str) -> int:

@@ -58,7 +58,7 @@ class Recipe:
         try:
             return schema.model_validate(values)
         except ValidationError as error:
-            raise UserError("; ".join(_describe(problem) for problem in error.errors()) + ".") from None
+            raise UserError("; ".join(_describe(problem, stage) for problem in error.errors()) + ".") from None
 
     @property
     def root(self) -> Path:
@@ -123,12 +123,12 @@ def _check_keys(content: object, known: list[str], where: str) -> None:
             raise UserError(f"Unknown key {key} in {where}. {hint}")
 
 
-def _describe(problem: Any) -> str:
+def _describe(problem: Any, stage: str) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
         return message
     key = str(problem["loc"][0])
-    option = "MODEL" if key == "models" else f"--{key.replace('_', '-')}"
+    option = "MODEL" if key == "models" or (key == "model" and stage != "train") else f"--{key.replace('_', '-')}"
     if problem["type"] == "missing":
         return f"{option} is required"
     return f"{option} is {problem['input']!r}: {message[0].lower()}{message[1:]}"

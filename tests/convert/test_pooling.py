@@ -88,13 +88,26 @@ def test_only_the_kv_head_count_changes_in_the_config_even_in_an_old_spelling(so
 
 def test_side_files_arrive_unchanged_and_old_weights_and_secrets_do_not(source):
     (source / "onnx").mkdir()
-    unwanted = ["pytorch_model.bin", "onnx/model.onnx", ".env"]
+    unwanted = [
+        "pytorch_model.bin",
+        "onnx/model.onnx",
+        ".env",
+        "prod.env",
+        "hf_token.txt",
+        "train.jsonl",
+        "backup.tar.gz",
+    ]
     for name in ["LICENSE", "tokenizer.model", "chat_template.jinja", *unwanted]:
         (source / name).write_bytes(b"\xff\r\n" + name.encode())
     out = run(source, 2).out
     for name in ["LICENSE", "tokenizer.model", "chat_template.jinja", "tokenizer.json", "generation_config.json"]:
         assert (out / name).read_bytes() == (source / name).read_bytes()
     assert not any((out / name).exists() for name in unwanted)
+
+
+def test_the_card_keeps_the_licence_through_each_stage(source):
+    (source / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n# A model\n")
+    assert 'license: "cc-by-nc-4.0"' in (run(run(source, 2).out, 1, "again").out / "README.md").read_text()
 
 
 def test_the_output_loads_without_uptrain(tmp_path):

@@ -86,6 +86,38 @@ def test_a_second_run_on_the_same_folder_is_refused(source, tmp_path, capsys):
     assert "Another run" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["convert source --groups 2 --out out", "export source --gguf out"])
+def test_another_commands_unfinished_work_is_left_alone(command, source, tmp_path, capsys):
+    with pytest.raises(KeyboardInterrupt), working_on(tmp_path / "out", "train") as work:
+        (work / "run.json").write_text("{}")
+        raise KeyboardInterrupt
+    assert main(command.split()) == 1
+    assert "unfinished work of `uptrain train`" in capsys.readouterr().err and (work / "run.json").exists()
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("-inf")])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert source --groups 2 --out out",
+        "export source --gguf out",
+        "eval source --tasks mmlu --data-dir sets --limit 1 --out out",
+        "eval source --tasks recall --limit 1 --out out",
+    ],
+)
+def test_weights_that_are_not_finite_are_an_error(command, value, data_dir, tmp_path, capsys):
+    model = tiny.model()
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = value
+    tiny.save(model, tmp_path / "source")
+    assert main(command.split()) == 1
+    assert "weights are damaged" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_missing_model_is_named_as_the_command_spells_it(capsys):
+    assert main(["convert", "--groups", "2"]) == 1
+    assert "MODEL is required" in capsys.readouterr().err
+
+
 def test_a_failed_write_leaves_no_output(source, tmp_path, monkeypatch, capsys):
     def full_disk(*_):
         raise OSError("No space left on device")

@@ -105,6 +105,12 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(family, options, cause, tmp
     assert cause in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
 
 
+def test_each_stop_token_is_kept(source):
+    (source / "generation_config.json").write_text('{"eos_token_id": [7, 0, 9]}')
+    fields = exported(source).fields
+    assert [fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot", "eom")] == [0, 7, 9]
+
+
 def test_a_file_is_never_replaced(source, capsys):
     Path("mine.gguf").write_text("mine")
     assert main(["export", str(source), "--gguf", "mine.gguf"]) == 1

@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+import signal
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from tests.training.runs import column, interrupt, run
 from uptrain.errors import UserError
 from uptrain.folders import working_on
 from uptrain.training import pair
+from uptrain.training.trainer import Trainer
 
 
 def truncate(save):
@@ -121,3 +123,17 @@ def test_a_diverging_run_writes_no_checkpoint(converted, corpus, tmp_path):
     with pytest.raises(UserError, match="not finite"):
         run(converted, corpus, learning_rate=1e30)
     assert not (tmp_path / "out").exists()
+
+
+def test_ctrl_c_saves_the_step_under_way(converted, corpus, tmp_path, monkeypatch):
+    real = Trainer.step
+
+    def step(self, number):
+        if number == 2:
+            signal.raise_signal(signal.SIGINT)
+        return real(self, number)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        run(converted, corpus)
+    assert [save.name for save in tmp_path.glob("out.partial/step-*")] == ["step-3"]

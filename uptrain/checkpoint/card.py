@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import metadata_load
+from yaml import YAMLError
+
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
 
 CARD = "README.md"
@@ -14,6 +17,7 @@ _MARK = "<!-- Written by uptrain. -->"
 def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None:
     """Any other card would pass the source's scores off as this model's, so it is kept under another name."""
     card, source = folder / CARD, manifest.source
+    licence = _licence_in(card)
     if card.exists() and _MARK.encode() not in card.read_bytes():
         number = len(list(folder.glob("README-source*.md")))
         card.rename(folder / (f"README-source-{number + 1}.md" if number else SOURCE_CARD))
@@ -24,6 +28,7 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
     lines = [
         *("---", f"tags: [uptrain, {'multi-head-latent' if rank else 'grouped-query'}-attention]"),
         *([f"base_model: {json.dumps(name)}"] if source.revision else []),
+        *(f"{key}: {json.dumps(value)}" for key, value in licence.items()),
         *("---", _MARK, ""),
         f"# {_as_code(name)} with {cache}",
         "",
@@ -33,6 +38,14 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
         f"`uptrain eval` before you rely on it. The source's licence applies, and `{MANIFEST}` has the settings.",
     ]
     card.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _licence_in(card: Path) -> dict[str, Any]:
+    try:
+        metadata = metadata_load(card) or {}
+    except (OSError, ValueError, YAMLError):  # It is kept whole all the same.
+        return {}
+    return {key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata}
 
 
 def _in_words(stage: Stage) -> str:

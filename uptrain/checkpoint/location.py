@@ -23,6 +23,30 @@ _NOT_SIDE_FILES = [
     *(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()),
     *("*.index.json", "*.tar", "*.zip", ".*", "uptrain.*", "uptrain-*", _CONFIG),
 ]
+# Anything else in a model's folder may be private, and outputs get published.
+_NEEDED_FILES = [
+    *(
+        "tokenizer*",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab*",
+        "merges.txt",
+        "*.model",
+        "*.tiktoken",
+        "tekken.json",
+        "*.jinja",
+        "chat_template.json",
+    ),
+    *(
+        "generation_config.json",
+        "readme*",
+        "licen[cs]e*",
+        "*_licen[cs]e*",
+        "notice*",
+        "use_policy*",
+        "code_of_conduct*",
+    ),
+]
 _CHAT_TEMPLATES = "additional_chat_templates"
 # What to ask for where the hub gives no listing.
 _USUAL_SIDE_FILES = [
@@ -58,6 +82,15 @@ class Location:
         """Tokenizer, chat template, licence and the like, as paths relative to the folder."""
         files = sorted([*self.folder.iterdir(), *self.folder.glob(f"{_CHAT_TEMPLATES}/*")])
         return list(filter(_is_side_file, (file.relative_to(self.folder) for file in files if file.is_file())))
+
+    def needed_files(self) -> list[Path]:
+        """Those of the side files that an output gets."""
+        named = _named_by_configs(self.folder)
+        return [
+            file
+            for file in self.side_files()
+            if file.name in named or any(fnmatch(file.name.lower(), pattern) for pattern in _NEEDED_FILES)
+        ]
 
 
 def locate(name: str, revision: str | None = None) -> Location:

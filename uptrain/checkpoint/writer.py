@@ -14,6 +14,7 @@ from uptrain.checkpoint.experts import as_stored
 from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.manifest import MANIFEST, Manifest
 from uptrain.checkpoint.weight_index import WEIGHTS, WEIGHTS_INDEX
+from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
 from uptrain.families.modelling import MODELLING_FILES
 
@@ -29,7 +30,7 @@ def write_checkpoint(
     manifest: Manifest,
 ) -> None:
     """Fill `folder`. The config is written as given: transformers would respell keys that servers rely on."""
-    for name in side_files_from.side_files():
+    for name in side_files_from.needed_files():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(side_files_from.folder / name, folder / name)
     if code := MODELLING_FILES.get(config["model_type"]):
@@ -38,6 +39,12 @@ def write_checkpoint(
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     write_card(folder, manifest, config)
     _write_weights(folder, (part for name, tensor in tensors for part in as_stored(name, tensor)))
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    # The extremes show any NaN or infinity, with no second tensor.
+    if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        raise UserError(f"{name} holds NaN or infinity, so the model's weights are damaged.")
 
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
@@ -58,6 +65,7 @@ def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         pending.clear()
 
     for name, tensor in tensors:
+        require_finite(name, tensor)
         if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > SHARD_BYTES:
             flush()
         pending[name] = tensor

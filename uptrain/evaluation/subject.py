@@ -1,7 +1,8 @@
 """One model under evaluation. It is loaded only if it is asked something that it has never been asked before."""
 
 import gc
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -49,7 +50,12 @@ class Subject(LM):
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        return load_model(self.checkpoint, self.dtype, self.launch.device)
+        model = load_model(self.checkpoint, self.dtype, self.launch.device)
+        # Generation would turn NaN into a token without a word.
+        model.get_output_embeddings().register_forward_hook(
+            lambda _, __, logits: self._require_finite(logits.aminmax())
+        )
+        return model
 
     def unload(self) -> None:
         for name in ("model", "_backend"):
@@ -64,10 +70,14 @@ class Subject(LM):
         return self.answers.known[key]
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        return [tuple(answer) for answer in self._ask("loglikelihood", [request.args for request in requests])]
+        answers = [tuple(answer) for answer in self._ask("loglikelihood", [request.args for request in requests])]
+        self._require_finite(answer[0] for answer in answers)
+        return answers
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        return self._ask("loglikelihood_rolling", [request.args for request in requests])
+        answers = self._ask("loglikelihood_rolling", [request.args for request in requests])
+        self._require_finite(answers)
+        return answers
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         return self._ask("generate_until", [request.args for request in requests])
@@ -98,6 +108,10 @@ class Subject(LM):
         """lm-eval calls this with each answer as it comes, so an interruption loses one batch at most."""
         if not _is_sampled(arguments):
             self.answers.add(key_of(kind, arguments), answer)
+
+    def _require_finite(self, values: Iterable[Any]) -> None:
+        if not all(map(math.isfinite, values)):
+            raise UserError(f"{self.checkpoint.location.name} gives non-finite predictions. Its weights are damaged.")
 
     def _ask(self, kind: str, questions: list[Arguments]) -> list[Any]:
         keys = [key_of(kind, arguments) for arguments in questions]

@@ -15,9 +15,10 @@ from uptrain.checkpoint.config import Geometry, parse_config, skeleton
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import Checkpoint, open_checkpoint, read_config
+from uptrain.checkpoint.writer import require_finite
 from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
-from uptrain.folders import require_disk_space, working_on
+from uptrain.folders import read_json_object, require_disk_space, working_on
 from uptrain.progress import progress_bar
 from uptrain.serving.vocabulary import add_vocabulary
 from uptrain.settings import ExportSettings
@@ -54,7 +55,7 @@ def export(settings: ExportSettings) -> Export:
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
     _add_shape(writer, checkpoint)
     writer.add_rope_scaling_attn_factors(float(rotary.attention_scaling))
-    add_vocabulary(writer, load_tokenizer(checkpoint), config.vocab_size)
+    add_vocabulary(writer, load_tokenizer(checkpoint), config.vocab_size, _stop_ids(checkpoint))
     tensors = dict(_tensors(checkpoint, architecture))
     if config.rope_parameters["rope_type"] != "default":
         tensors["rope_freqs.weight"] = partial(_frequency_factors, rotary.inv_freq, config)
@@ -63,6 +64,7 @@ def export(settings: ExportSettings) -> Export:
         require_disk_space(work, checkpoint.size)
         for name, read in tensors.items():
             tensor = _as_stored(read())
+            require_finite(name, tensor)
             writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, _TYPES[tensor.dtype][0])
         writer.write_header_to_file(work / file.name)
         writer.write_kv_data_to_file()
@@ -87,6 +89,12 @@ def _require_exportable(raw: RawConfig) -> None:
         raise UserError(
             f"llama.cpp can't run this checkpoint: {reason}. `convert --server llama.cpp` makes only those that it can."
         )
+
+
+def _stop_ids(checkpoint: Checkpoint) -> list[int]:
+    file = checkpoint.location.folder / "generation_config.json"
+    ids = (read_json_object(file) if file.exists() else checkpoint.raw_config).get("eos_token_id")
+    return [ids] if isinstance(ids, int) else ids or []
 
 
 def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:

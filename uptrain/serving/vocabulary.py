@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from uptrain.data.tokens import opening_ids
 from uptrain.errors import UserError
+from uptrain.progress import log
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -24,7 +25,7 @@ _SPLITTERS = {
 }
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: int, stops: list[int]) -> None:
     """`size` is the embedding's, which is often padded beyond the tokenizer's."""
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     if definition.get("model", {}).get("type") != "BPE":
@@ -56,6 +57,12 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase, 
     for role in ("bos", "eos", "unk", "pad"):
         if (number := getattr(tokenizer, f"{role}_token_id")) is not None and number < size:
             getattr(writer, f"add_{role}_token_id")(number)
+    # llama.cpp also stops at an end of turn and an end of message, and has no place for more.
+    others = [number for number in dict.fromkeys(stops) if number != tokenizer.eos_token_id and number < size]
+    for add, number in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(number)
+    if others[2:]:
+        log.warning("GGUF holds three stop tokens, so llama.cpp may not stop at the ids %s.", others[2:])
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.get_chat_template())
 

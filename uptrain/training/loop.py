@@ -1,11 +1,12 @@
 """The training loop: resume, then step, validate and save until the budget is spent."""
 
 import math
+import signal
 from collections.abc import Callable
 from pathlib import Path
 
 from uptrain.errors import Terminated, UserError
-from uptrain.launch import gathered, noting_sigterm
+from uptrain.launch import gathered, noting_signals
 from uptrain.progress import log, progress_bar
 from uptrain.report.metrics import Metrics, append_metrics, rewind_metrics
 from uptrain.training.state import Saves
@@ -29,7 +30,7 @@ class Loop:
         if done == 0 and self._is_close_enough(self._start()):
             return
         with (
-            noting_sigterm() as sigterm,
+            noting_signals() as signals,
             progress_bar("Training", schedule.tokens, "tokens", done * schedule.batch_tokens) as bar,
         ):
             for step in range(done + 1, schedule.steps + 1):
@@ -40,10 +41,12 @@ class Loop:
                     self.track(metrics)
                     return
                 # The processes get the signal at different moments, and have to stop at the same step.
-                stopping = self.launch.anywhere(sigterm.is_set())
+                stopping = self.launch.anywhere(bool(signals))
                 if stopping or (step % self.settings.save_every == 0 and not self.skipped):
                     self._save(step)
                 self.track(metrics)  # After the save, since the signal may have ended W&B's own process.
+                if stopping and signal.SIGINT in signals:
+                    raise KeyboardInterrupt
                 if stopping:
                     raise Terminated(f"Stopped by SIGTERM. Step {step} is saved, and the same command resumes from it.")
         if self.settings.target_kl:
