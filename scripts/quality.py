@@ -82,17 +82,22 @@ def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
     }
     if split == "test":
         model.set_attn_implementation("padded")
-        scores |= at_length(model, tokenizer, web) | solution_losses(model, tokenizer, data_dir)
+        perplexities, recalled = zip(*(at_length(model, tokenizer, web, seed) for seed in range(3)), strict=True)
+        scores |= {"long_web": perplexities[0], "recalled_of_60": sum(recalled)}
+        scores |= solution_losses(model, tokenizer, data_dir)
     return scores
 
 
-def at_length(model, tokenizer, web: str) -> dict[str, float]:
-    """One text of web prose. Codes are stated through its first half, and all are asked for at its end."""
+def at_length(model, tokenizer, web: str, seed: int) -> tuple[float, int]:
+    """One text of web prose. Codes are stated through its first half, and all are asked for at its end.
+
+    Returns the perplexity of its second half, and how many codes were recalled.
+    """
 
     def ids_of(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    length, chooser = min(LONG, model.config.max_position_embeddings), random.Random(0)
+    length, chooser = min(LONG, model.config.max_position_embeddings), random.Random(seed)
     codes = dict(zip(KEYS, chooser.sample(range(10_000, 100_000), len(KEYS)), strict=True))
     facts = [ids_of(f"\nThe code for {key} is {code}.\n") for key, code in codes.items()]
     asked = [
@@ -107,10 +112,8 @@ def at_length(model, tokenizer, web: str) -> dict[str, float]:
     ids, marks = torch.tensor([(token, mark) for tokens, mark in parts for token in tokens]).T
     logits = model(ids[None], use_cache=False).logits[0, :-1]
     right, late = logits.argmax(-1) == ids[1:], marks[1:] == -2
-    return {
-        "long_web": round(functional.cross_entropy(logits[late].float(), ids[1:][late]).exp().item(), 2),
-        "recalled_of_20": sum(right[marks[1:] == n].all().item() for n in range(len(KEYS))),
-    }
+    perplexity = functional.cross_entropy(logits[late].float(), ids[1:][late]).exp().item()
+    return round(perplexity, 2), sum(right[marks[1:] == n].all().item() for n in range(len(KEYS)))
 
 
 def solution_losses(model, tokenizer, data_dir: Path) -> dict[str, float]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.conversions import fit_briefly, grouped
+from tests.conversions import fit_briefly, grouped, shaped
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert.fit.effort import Plan
 
@@ -28,3 +28,14 @@ def test_first_tokens_that_a_fit_loses_are_restored_unless_that_costs_too_much(
         assert lost["before"] > 2 and lost["after"] == 0 and nearly_exact >= lost["before"]
     else:
         assert lost["before"] == lost["after"] and bool(lost["after"]) == has_a_sink and nearly_exact == 0
+
+
+def test_a_latent_that_folds_granites_multiplier_into_its_weights_is_restored_too(corpus, tmp_path, monkeypatch):
+    fit_briefly(monkeypatch, Plan(48, 1, 3, 0, 0, 0, 0, first_tokens=6))
+    monkeypatch.setattr("uptrain.convert.fit.sink._LOST_ERROR", 0.05)
+    monkeypatch.setattr("uptrain.convert.fit.sink._SHAKY_ERROR", 0.02)
+    monkeypatch.setattr("uptrain.convert.fit.job._MOST_KL_AFTER_SINK_REPAIR", 100)
+    monkeypatch.setattr("uptrain.convert.fit.sink._sink_depth", lambda *_: 1)
+    out = shaped(tiny.save(tiny.model("granite"), tmp_path / "source"), "out", latent=12, calibration=corpus)
+    lost = read_manifest(out).stages[0].results["lost_first_tokens"]
+    assert lost["before"] > 2 and lost["after"] == 0

@@ -36,6 +36,12 @@ def choose(raw, **options):
         (SMOL, "25%", "vllm", "--latent 512 --rope-dim 64"),
         (SMOL, "12.5%", "vllm", "--groups 4 --widen 4"),
         (SMALL, "50%", "transformers", "--latent 128 --rope-dim 64"),
+        (
+            SMALL | {"num_attention_heads": 14, "num_key_value_heads": 2, "hidden_size": 896},
+            "50%",
+            "transformers",
+            "--latent 96 --rope-dim 32",
+        ),
         (LLAMA_3, "30%", "sglang", "--latent 512 --rope-dim 64"),
         (GEMMA, "25%", "transformers", "--groups 8 --widen 4"),
     ],
@@ -75,6 +81,11 @@ def test_the_choice_fits_and_loads_and_its_options_give_it_again(raw, share, ser
 def test_what_cannot_be_made_or_served_is_refused_with_its_cause(raw, options, cause):
     with pytest.raises(UserError, match=cause):
         choose(raw, **options)
+
+
+@pytest.mark.parametrize("options", [{"groups": 2, "method": "fit"}, {"latent": 512}])
+def test_a_context_that_rope_scaling_stretched_is_kept(options):
+    assert choose(LLAMA_3, **options)[1].config()["max_position_embeddings"] == 2 * 8192
 
 
 def test_a_flag_for_one_shape_replaces_a_recipes_other():

@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from uptrain.data.generated import Allocate, continued
+from uptrain.data.generated import Allocate, continued, tokens_that_fit
 from uptrain.data.tokens import Tokens, opening_ids
 from uptrain.progress import progress_bar
 
@@ -55,16 +55,17 @@ def write_exercises(
     seed: int,
     allocate: Allocate | None,
 ) -> Tokens:
-    """[windows, tokens]: one for each of the kinds that is "arithmetic" or "code"."""
+    """[windows, tokens]: one for each kind that is "arithmetic" or "code". `allocate` keeps the cache out of memory."""
     writers, chooser = {"arithmetic": _arithmetic_opening, "code": _code_opening}, Random(seed)
     per_window, start = -(-window // _EXERCISE_TOKENS), opening_ids(tokenizer)
     length = -(-window // per_window)
     texts = [writers[kind](chooser) for kind in kinds if kind in writers for _ in range(per_window)]
     openings = [start + tokenizer(text, add_special_tokens=False).input_ids for text in texts]
     random, rows = np.random.default_rng([seed, *b"exercises"]), [np.zeros((0, length), dtype=np.int32)]
+    at_once = _ROWS_AT_ONCE if allocate else max(1, tokens_that_fit(model) // length)
     with progress_bar("Writing arithmetic and code", len(texts) * (length - 1), "tokens") as bar:
-        for done in range(0, len(texts), _ROWS_AT_ONCE):
-            batch = openings[done : done + _ROWS_AT_ONCE]
+        for done in range(0, len(texts), at_once):
+            batch = openings[done : done + at_once]
             rows.append(continued(model, len(tokenizer), batch, length, random, bar.update, _TEMPERATURE, allocate))
     return np.concatenate(rows).reshape(-1, per_window * length)[:, :window].copy()
 

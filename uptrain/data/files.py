@@ -12,7 +12,7 @@ import fsspec
 import pyarrow.parquet
 from fsspec.utils import infer_compression
 
-from uptrain.data.records import Document, Record, documents_of, fields_among
+from uptrain.data.records import CHAT_FIELDS, Document, Record, documents_of, fields_among
 from uptrain.errors import UserError, one_line
 
 MAX_LINE_CHARACTERS = 100_000_000
@@ -39,9 +39,8 @@ def read_documents(file: Path, field: str | None = None) -> Iterator[Document]:
     kind = format_of(file)
     if kind in ("plain", "code"):
         return _plain(file)
-    if kind == "table":
-        return documents_of(_table(file, field), field)
-    return documents_of({"parquet": _parquet, "arrow": _arrow}.get(str(kind), read_records)(file), field)
+    readers = {"table": _table, "parquet": _parquet, "arrow": _arrow}
+    return documents_of(readers[kind](file, field) if kind in readers else read_records(file), field)
 
 
 def read_lines(file: Path) -> Iterator[str]:
@@ -115,17 +114,26 @@ def _plain(file: Path) -> Iterator[str]:
     yield "".join(lines).rstrip("\n")
 
 
-def _parquet(file: Path) -> Iterator[tuple[str, Record]]:
+def _parquet(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:
     with _opened(file) as stream:
-        for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=256):
+        table = pyarrow.parquet.ParquetFile(stream)
+        for batch in table.iter_batches(batch_size=256, columns=_useful(table.schema_arrow, field, file)):
             yield from ((str(file), record) for record in batch.to_pylist())
 
 
-def _arrow(file: Path) -> Iterator[tuple[str, Record]]:
+def _arrow(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:
     """As `Dataset.save_to_disk` writes them."""
     with _opened(file) as stream:
         for batch in pyarrow.ipc.open_stream(stream):
-            yield from ((str(file), record) for record in batch.to_pylist())
+            yield from ((str(file), record) for record in batch.select(_useful(batch.schema, field, file)).to_pylist())
+
+
+def _useful(schema: pyarrow.Schema, field: str | None, file: Path) -> list[str]:
+    """Not images, embeddings and the like, which would take most of the time."""
+    names = {*fields_among(schema.names, field, str(file)), *CHAT_FIELDS}
+    return [
+        each.name for each in schema if each.name in names or each.type in (pyarrow.string(), pyarrow.large_string())
+    ]
 
 
 def _table(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:

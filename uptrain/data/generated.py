@@ -44,8 +44,7 @@ def generate_documents(
     start = next((i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None), None)
     if start is None:
         raise UserError("`self` needs a tokenizer with a BOS or EOS token to start from. Give real text instead.")
-    room = _CACHE_BYTES_ON_CPU if model.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 4
-    batch_tokens = min(tokens, room // (4 * Geometry.of(model.config).kv_values_per_token))
+    batch_tokens = min(tokens, tokens_that_fit(model))
     # A step costs about the same for one row as for many, so few tokens are written as shorter texts.
     length = max(2, min(length, batch_tokens // _MIN_ROWS))
     rows = min(_MAX_ROWS, max(1, batch_tokens // length))
@@ -57,6 +56,12 @@ def generate_documents(
                 model, len(tokenizer), openings, length, random, lambda n: bar.update(min(n, tokens - bar.n))
             )
         bar.update(tokens - bar.n)
+
+
+def tokens_that_fit(model: PreTrainedModel) -> int:
+    """In a cache that leaves most of the memory free."""
+    room = _CACHE_BYTES_ON_CPU if model.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 4
+    return room // (4 * Geometry.of(model.config).kv_values_per_token)
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ class Chat:
 Document = str | Chat | tuple[int, ...]
 
 _TEXT, _MESSAGES, _IDS = "text", "messages", "input_ids"
+CHAT_FIELDS = (_MESSAGES, "tools")
 _CHATS = (_MESSAGES, "conversations")
 # Names that corpora give their one text column. Guessing from a record's values could train on its ids instead.
 _OTHER_NAMES = (_TEXT, "content", "raw_content", "body", "document", "article", "code")
@@ -32,10 +33,8 @@ _RECORDS_JUDGED = 32
 
 def fields_among(names: Collection[str], wanted: str | None, where: str) -> tuple[str, ...]:
     """The fields that hold the document. `wanted` is the one that the user named, if any."""
-    if wanted:
-        found: list[tuple[str, ...]] = [(name,) for name in names if name == wanted]
-    else:
-        found = [(name,) for name in (_TEXT, *_CHATS) if name in names][:1]
+    found: list[tuple[str, ...]] = [(name,) for name in ([wanted] if wanted else (_TEXT, *_CHATS)) if name in names][:1]
+    if not wanted:
         found = found or [(name,) for name in names if name.lower() in _OTHER_NAMES]
         found = found or [parts for parts in (*_PARTS, (_IDS,)) if set(parts) <= set(names)][:1]
     if len(found) != 1:

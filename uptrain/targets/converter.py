@@ -68,7 +68,11 @@ class Converter(ABC):
     @property
     def context(self) -> int:
         """The longest distance at which the result can attend."""
-        return context_of(self.source)
+        named, rope = context_of(self.source), getattr(self.source, "rope_parameters", None) or {}
+        if rope.get("rope_type") not in ("linear", "yarn"):
+            return named
+        # These stretch the context, often without the config's own figure saying so.
+        return max(named, int(rope.get("original_max_position_embeddings", named) * (rope.get("factor") or 1)))
 
     @cached_property
     def frequencies(self) -> Tensor:

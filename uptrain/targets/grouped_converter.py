@@ -116,6 +116,8 @@ class GroupedConverter(Converter):
         # transformers lets a top-level value of this key override the one above, and phi3 has a default for it.
         has_top_level = "original_max_position_embeddings" in raw or raw["model_type"] == "phi3"
         changes = {"original_max_position_embeddings": switch_at} if has_top_level else {}
+        if self.context != self.source.max_position_embeddings:
+            changes["max_position_embeddings"] = self.context
         spelling = "rope_parameters" if raw.get("rope_parameters") else "rope_scaling"
         kept = {k: v for k, v in (raw.get(spelling) or {}).items() if k in ("rope_theta", "partial_rotary_factor")}
         return changes | {spelling: kept | scaling}

@@ -32,10 +32,12 @@ class Latent(Target):
 
     @classmethod
     def within(cls, values: int, source: Size) -> Iterator[Self]:
-        rope_dim = _usual_rope_dim(values, source)
-        rank = min(values - rope_dim, source.hidden)
-        if rank > 0:
-            yield cls(rank // _BLOCK * _BLOCK or rank, rope_dim)
+        usual = _usual_rope_dim(values, source)
+        rank = min(values - usual, source.hidden)
+        if _BLOCK <= (whole := round(rank / _BLOCK) * _BLOCK) <= min(values - max(2, usual // 2), source.hidden):
+            rank = whole
+        if rank > 0:  # The rotating part takes what the rounding leaves.
+            yield cls(rank, max(2, min(values - rank, usual + _BLOCK // 2, source.kv_heads * source.head_dim) // 2 * 2))
         if sum(VLLM_LATENT_SHAPE) <= values:
             yield cls(*VLLM_LATENT_SHAPE)
 

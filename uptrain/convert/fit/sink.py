@@ -122,7 +122,9 @@ def _restoring(
         directions = torch.cholesky_solve(heads.T, spread.to(heads))
         overlaps = heads @ directions
         overlaps.diagonal().mul_(1 + _SLACK).add_(1e-30)
-        correction = directions @ torch.linalg.solve(overlaps, source.attend(wanted[0])[1] - attended)
+        # `attend` is in the units of O's output, and a target may have folded the source's multiplier into O.
+        scale = converted.residual_weight / original.residual_weight if original.residual_weight else 1
+        correction = directions @ torch.linalg.solve(overlaps, scale * source.attend(wanted[0])[1] - attended)
         matrices = block.matrices()
         changes[layer] = converted.tensors_of(matrices._replace(output=matrices.output + correction.T))
         block.module.load_state_dict(changes[layer], strict=False)
