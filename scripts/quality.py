@@ -82,8 +82,7 @@ def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
     }
     if split == "test":
         model.set_attn_implementation("padded")
-        perplexities, recalled = zip(*(at_length(model, tokenizer, web, seed) for seed in range(3)), strict=True)
-        scores |= {"long_web": perplexities[0], "recalled_of_60": sum(recalled)}
+        scores["long_web"], scores["recalled_of_20"] = at_length(model, tokenizer, web, seed=0)
         scores |= solution_losses(model, tokenizer, data_dir)
     return scores
 

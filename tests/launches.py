@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 from tests import tiny
+from uptrain.hardware import best_device, has_fast_bfloat16
 
 SCRIPT = tiny.ROOT / "uptrain/train.py"
+ROUNDING = 2e-2 if has_fast_bfloat16(best_device()) else 1e-3
 ON_CPU = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 KILLED_AT_A_SAVE = """
 import os, signal, sys, torch

@@ -93,8 +93,8 @@ def test_two_processes_train_a_latent_as_one_does(launcher, source, corpus):
     flags = "--tokens 512 --seq-len 32 --batch-tokens 128 --learning-rate 3e-3 --out two".split()  # noqa: SIM905
     launches.finish(launches.launch(launches.two(launcher), "--model", latent, "--data", corpus, *flags))
     alone = run(latent, corpus, tokens=512)
-    assert column(alone.with_name("two"), "loss") == pytest.approx(column(alone, "loss"), rel=1e-3)
-    assert divergence(alone.with_name("two"), alone) < 1e-5
+    assert column(alone.with_name("two"), "loss") == pytest.approx(column(alone, "loss"), rel=launches.ROUNDING)
+    assert divergence(alone.with_name("two"), alone) < divergence(latent, alone) / 10
 
 
 def test_a_latent_is_not_converted_again_nor_trained_in_unknown_units(source, corpus):

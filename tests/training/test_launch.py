@@ -8,16 +8,14 @@ import pytest
 
 from tests import tiny
 from tests.conversions import grouped
-from tests.launches import finish, launch, start, two
+from tests.launches import ROUNDING, finish, launch, start, two
 from tests.training.runs import column
 from uptrain.cli import main
 from uptrain.errors import UserError
-from uptrain.hardware import best_device, has_fast_bfloat16
 from uptrain.launch import join_processes
 from uptrain.report.metrics import read_metrics
 
 STEPS = 30
-ROUNDING = 2e-2 if has_fast_bfloat16(best_device()) else 1e-3
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,7 @@ class Grouped(Target):
         return replace(source.with_attention(attention), kv_heads=kv_heads, head_dim=head_dim)
 
     def worth(self, source: Size) -> float:
-        """Keys and values share nothing, and nor do the groups. The figures follow SmolLM2's results in docs/fit.md."""
+        """Keys and values share nothing, and nor do the groups. These are rough figures, from SmolLM2-1.7B."""
         return 0.6 * 2 * self.groups * source.head_dim * (self.widen / self.groups) ** 0.25
 
     def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
