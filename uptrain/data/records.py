@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -33,7 +33,8 @@ _RECORDS_JUDGED = 32
 
 def fields_among(names: Collection[str], wanted: str | None, where: str) -> tuple[str, ...]:
     """The fields that hold the document. `wanted` is the one that the user named, if any."""
-    found: list[tuple[str, ...]] = [(name,) for name in ([wanted] if wanted else (_TEXT, *_CHATS)) if name in names][:1]
+    named = [wanted] if wanted else [_TEXT, *_CHATS]
+    found: Sequence[tuple[str, ...]] = [(name,) for name in named if name in names][:1]
     if not wanted:
         found = found or [(name,) for name in names if name.lower() in _OTHER_NAMES]
         found = found or [parts for parts in (*_PARTS, (_IDS,)) if set(parts) <= set(names)][:1]
