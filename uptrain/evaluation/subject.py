@@ -111,7 +111,7 @@ class Subject(LM):
 
     def _require_finite(self, values: Iterable[Any]) -> None:
         if not all(map(math.isfinite, values)):
-            raise UserError(f"{self.checkpoint.location.name} gives non-finite predictions. Its weights are damaged.")
+            raise self.non_finite_error()
 
     def _ask(self, kind: str, questions: list[Arguments]) -> list[Any]:
         keys = [key_of(kind, arguments) for arguments in questions]
