@@ -16,9 +16,9 @@ from uptrain.convert.target import target_config
 
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert import convert
-from uptrain.hardware import best_device, device_name
-from uptrain.progress import show_logs
 from uptrain.report.metrics import read_metrics
+from uptrain.runtime.hardware import best_device, device_name
+from uptrain.runtime.progress import show_logs
 from uptrain.serving.bench import bench
 from uptrain.settings import BenchSettings, ConvertSettings, TrainSettings
 from uptrain.training import train

@@ -30,16 +30,16 @@ from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data.mixture import Mixture
 from uptrain.data.parts import write_part
 from uptrain.data.store import write_store
+from uptrain.engine.attention import kernel_name
+from uptrain.engine.loading import load_pair
+from uptrain.engine.schedule import Schedule
+from uptrain.engine.trainer import Trainer
+from uptrain.engine.weights import trains_in_full
 from uptrain.families import family_of
-from uptrain.hardware import best_device, device_name, has_fast_bfloat16
-from uptrain.launch import Launch
+from uptrain.runtime.hardware import best_device, device_name, has_fast_bfloat16
+from uptrain.runtime.launch import Launch
 from uptrain.settings import TrainSettings, Weights
-from uptrain.training.attention import kernel_name
 from uptrain.training.corpus import Corpus
-from uptrain.training.loading import load_pair
-from uptrain.training.schedule import Schedule
-from uptrain.training.trainer import Trainer
-from uptrain.training.weights import trains_in_full
 
 DEVICE = best_device()
 DTYPE = torch.bfloat16 if has_fast_bfloat16(DEVICE) else torch.float32

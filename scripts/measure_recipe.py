@@ -10,9 +10,9 @@ from typing import Any
 from measuring import record, run_uptrain
 
 from uptrain.convert.job import USABLE_PERPLEXITY_RATIO
-from uptrain.folders import differences
 from uptrain.recipe import load_recipe
 from uptrain.report.results import ModelResult, Results
+from uptrain.runtime.folders import differences
 from uptrain.serving.bench import Bench
 from uptrain.settings import ConvertSettings, EvalSettings
 

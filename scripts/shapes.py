@@ -15,7 +15,7 @@ from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.checkpoint.weight_files import WEIGHTS
 from uptrain.checkpoint.writer import save_tensors
-from uptrain.hardware import best_device
+from uptrain.runtime.hardware import best_device
 
 
 def llama(layers: int, hidden: int, intermediate: int, heads: int, vocabulary: int, tied: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import torch
 
 from tests import tiny
 from tests.conversions import grouped
-from uptrain.progress import log
+from uptrain.runtime.progress import log
 
 # The models are so small that more threads only wait for each other.
 torch.set_num_threads(1)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from tests import tiny
-from uptrain.hardware import best_device, has_fast_bfloat16
+from uptrain.runtime.hardware import best_device, has_fast_bfloat16
 
 SCRIPT = tiny.ROOT / "uptrain/train.py"
 ROUNDING = 2e-2 if has_fast_bfloat16(best_device()) else 1e-3

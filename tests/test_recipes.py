@@ -10,7 +10,7 @@ from uptrain.errors import UserError
 from uptrain.pipeline import run
 from uptrain.recipe import STAGES, load_recipe, shipped_recipes
 from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
-from uptrain.yaml_files import shipped
+from uptrain.settings.yaml_files import shipped
 
 
 def hub_dataset(name):

@@ -9,10 +9,10 @@ from tests.training.runs import column, run
 from uptrain.convert import convert
 from uptrain.convert.fit.effort import Plan
 from uptrain.data.spans import SpanCorruption
+from uptrain.engine.losses import Predictions
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
 from uptrain.settings import ConvertSettings, EvalSettings
-from uptrain.training.losses import Predictions
 
 IDS = torch.randint(1, 200, (2, 9), generator=torch.Generator().manual_seed(0))
 

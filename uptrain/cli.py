@@ -80,7 +80,7 @@ def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
 
 
 def _set_up_libraries() -> None:
-    from uptrain.progress import show_logs
+    from uptrain.runtime.progress import show_logs
 
     # Huge pages for large tensors. Without them, page faults take a tenth of the time on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -14,10 +14,10 @@ from uptrain.checkpoint.manifest import read_versioned
 from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.data.mixture import Mixture
 from uptrain.errors import UserError
-from uptrain.folders import differences, is_occupied, require_free, work_folder_of, working_on, write_atomically
-from uptrain.progress import log
 from uptrain.recipe import STAGES, Recipe
 from uptrain.report.results import Results
+from uptrain.runtime.folders import differences, is_occupied, require_free, work_folder_of, working_on, write_atomically
+from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings, EvalSettings, Settings, TrainSettings
 
 S = TypeVar("S", bound=Settings)

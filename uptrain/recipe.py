@@ -18,7 +18,7 @@ from uptrain.settings import (
     Settings,
     TrainSettings,
 )
-from uptrain.yaml_files import find_yaml, read_yaml, shipped
+from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped
 
 S = TypeVar("S", bound=Settings)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests import tiny
 from uptrain.cli import main
-from uptrain.folders import working_on
+from uptrain.runtime.folders import working_on
 
 
 def truncate(folder):

@@ -4,7 +4,8 @@ import torch
 
 from tests import tiny
 from uptrain.data.generated import generate_documents
-from uptrain.data.store import NO_LABEL, TokenStore, write_store
+from uptrain.data.packed import NO_LABEL
+from uptrain.data.store import TokenStore, write_store
 
 
 def store_of(folder, *documents):

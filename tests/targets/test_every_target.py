@@ -96,7 +96,7 @@ def test_a_killed_conversion_resumes_to_the_same_weights(kind, source, corpus, h
 
 @pytest.mark.parametrize("weights", ["all", "blocks", "attention", "lora"])
 def test_training_lowers_the_divergence_and_stores_what_it_measured(weights, halved, source, corpus, monkeypatch):
-    monkeypatch.setattr("uptrain.training.precision.has_fast_bfloat16", lambda _: False)
+    monkeypatch.setattr("uptrain.engine.precision.has_fast_bfloat16", lambda _: False)
     trained = run(halved, corpus, weights=weights, learning_rate=2e-4)
     before, after = column(trained, "held_out_kl")
     assert after < before and tiny.weights(trained).keys() == tiny.weights(halved).keys()

@@ -2,10 +2,10 @@
 
 import pytest
 
+from uptrain.engine.trainer import Trainer
 from uptrain.report.metrics import read_metrics
 from uptrain.settings import TrainSettings
 from uptrain.training import train
-from uptrain.training.trainer import Trainer
 
 
 def run(model, data, out="out", **options):

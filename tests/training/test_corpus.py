@@ -6,10 +6,10 @@ import pytest
 from tests import tiny
 from tests.training.runs import interrupt, run
 from uptrain.data.mixture import Mixture
+from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
 from uptrain.training.corpus import Corpus, write_corpus
-from uptrain.training.schedule import Schedule
 
 
 def text_file(file, texts):

@@ -10,10 +10,10 @@ import torch
 
 from tests import tiny
 from tests.training.runs import column, interrupt, run
+from uptrain.engine import pair
+from uptrain.engine.trainer import Trainer
 from uptrain.errors import UserError
-from uptrain.folders import working_on
-from uptrain.training import pair
-from uptrain.training.trainer import Trainer
+from uptrain.runtime.folders import working_on
 
 
 def truncate(save):
@@ -99,7 +99,7 @@ def test_one_bad_batch_is_skipped_and_never_reaches_the_weights(converted, corpu
 def test_a_resumed_run_keeps_its_rate_though_the_default_has_changed(converted, corpus, monkeypatch):
     straight = run(converted, corpus, "straight", learning_rate=None)
     interrupt(monkeypatch, 7, converted, corpus, save_every=3, learning_rate=None)
-    monkeypatch.setattr("uptrain.training.optimizer._RATE_FOR_A_SMALL_BATCH", 1e-3)
+    monkeypatch.setattr("uptrain.engine.optimizer._RATE_FOR_A_SMALL_BATCH", 1e-3)
     tiny.assert_same_weights(run(converted, corpus, learning_rate=None), straight)
 
 

@@ -9,9 +9,9 @@ from tests import launches, tiny
 from tests.conversions import grouped
 from tests.training.runs import column, interrupt, run
 from uptrain.data.store import TokenStore, write_store
-from uptrain.hardware import best_device
-from uptrain.training.attention import best_attention, kernel_name
-from uptrain.training.losses import Predictions
+from uptrain.engine.attention import best_attention, kernel_name
+from uptrain.engine.losses import Predictions
+from uptrain.runtime.hardware import best_device
 
 DEVICE = best_device()
 
@@ -35,7 +35,7 @@ def test_packed_documents_stay_apart_in_bfloat16(family, tmp_path):
 
 
 def test_a_fit_and_an_interrupted_run_in_bfloat16_each_lower_the_divergence(corpus, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("uptrain.training.precision.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("uptrain.engine.precision.has_fast_bfloat16", lambda device: True)
     source = tiny.save(tiny.model().bfloat16(), tmp_path / "source")
     pooled = grouped(source, 2, out="pooled")
     fitted = grouped(source, 2, calibration=corpus, effort="quick", out="fitted")

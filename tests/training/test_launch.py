@@ -12,8 +12,8 @@ from tests.launches import ROUNDING, finish, launch, start, two
 from tests.training.runs import column
 from uptrain.cli import main
 from uptrain.errors import UserError
-from uptrain.launch import join_processes
 from uptrain.report.metrics import read_metrics
+from uptrain.runtime.launch import join_processes
 
 STEPS = 30
 

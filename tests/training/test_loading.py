@@ -6,13 +6,13 @@ from tests import tiny
 from tests.conversions import grouped
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import hosted, open_checkpoint
-from uptrain.data.store import Packed
-from uptrain.launch import Launch
+from uptrain.data.packed import Packed
+from uptrain.engine.loading import load_pair
+from uptrain.engine.losses import Predictions
+from uptrain.engine.precision import rounding_cost
+from uptrain.engine.speed import Flops
+from uptrain.runtime.launch import Launch
 from uptrain.settings import TrainSettings
-from uptrain.training.loading import load_pair
-from uptrain.training.losses import Predictions
-from uptrain.training.precision import rounding_cost
-from uptrain.training.speed import Flops
 
 CPU = torch.device("cpu")
 IDS = torch.randint(tiny.VOCABULARY, (40,), generator=torch.Generator().manual_seed(0))

@@ -6,10 +6,10 @@ from torch.nn import functional
 from tests import tiny
 from tests.conversions import grouped
 from uptrain.data.store import TokenStore, write_store
-from uptrain.training import losses
-from uptrain.training.attention import PACKED_ATTENTION
-from uptrain.training.losses import Predictions
-from uptrain.training.pair import Pair
+from uptrain.engine import losses
+from uptrain.engine.attention import PACKED_ATTENTION
+from uptrain.engine.losses import Predictions
+from uptrain.engine.pair import Pair
 
 DOCUMENTS = [np.random.default_rng(length).integers(tiny.VOCABULARY, size=length) for length in (5, 40, 1, 14)]
 

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from tests import tiny
 from tests.conversions import grouped
 from tests.training.runs import column, run
+from uptrain.engine.optimizer import usual_learning_rate
+from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.report.metrics import read_metrics
 from uptrain.settings import TrainSettings
-from uptrain.training.optimizer import usual_learning_rate
-from uptrain.training.schedule import Schedule
 
 
 @pytest.mark.parametrize(("loss", "measure"), [("distill", "held_out_kl"), ("ce", "held_out_loss")])
@@ -108,7 +108,7 @@ def test_lora_is_merged_into_a_stock_checkpoint_that_scores_as_it_did_in_trainin
 
 
 def test_target_kl_stops_the_run_as_soon_as_it_is_met(converted, corpus, monkeypatch):
-    monkeypatch.setattr("uptrain.training.schedule._FEWEST_TOKENS_UNVALIDATED", 256)
+    monkeypatch.setattr("uptrain.engine.schedule._FEWEST_TOKENS_UNVALIDATED", 256)
     divergences = column(run(converted, corpus, "whole"), "held_out_kl")
     assert column(run(converted, corpus, "early", target_kl=divergences[2]), "tokens")[-1] == 512
     tiny.assert_same_weights(run(converted, corpus, "at once", target_kl=2 * divergences[0]), converted)

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import BLOCKS
-from uptrain.hardware import bfloat16_products, inference_dtype
+from uptrain.runtime.hardware import bfloat16_products, inference_dtype
 
 _RESIDENT_BYTES_ON_CPU = 2**30
 

@@ -17,7 +17,7 @@ from huggingface_hub.errors import (
 )
 
 from uptrain.errors import UserError, one_line
-from uptrain.progress import log
+from uptrain.runtime.progress import log
 
 _DOWNLOADS_AT_ONCE = 8  # As in huggingface_hub's snapshot_download, which can't work without a listing.
 

@@ -10,8 +10,8 @@ from uptrain.checkpoint.hub import Repository
 from uptrain.checkpoint.manifest import MANIFEST
 from uptrain.checkpoint.weight_index import PICKLED_WEIGHTS, WEIGHTS, weight_files
 from uptrain.errors import UserError
-from uptrain.folders import read_json_object
-from uptrain.progress import log
+from uptrain.runtime.folders import read_json_object
+from uptrain.runtime.progress import log
 
 METRICS = "uptrain-metrics.jsonl"
 _CONFIG, _ADAPTER_CONFIG, _TOKENIZER_CONFIG = "config.json", "adapter_config.json", "tokenizer_config.json"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from uptrain.errors import UserError, one_line
-from uptrain.folders import read_json_object
+from uptrain.runtime.folders import read_json_object
 
 M = TypeVar("M", bound=BaseModel)
 

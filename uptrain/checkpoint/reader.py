@@ -18,7 +18,7 @@ from uptrain.checkpoint.weight_index import weight_files
 from uptrain.errors import UserError
 from uptrain.families import HOSTS, Family, family_of
 from uptrain.families.host import LazyTensors, RawConfig
-from uptrain.folders import read_json_object
+from uptrain.runtime.folders import read_json_object
 
 # Older versions of transformers saved these; today's rebuild them from the config.
 _STALE_BUFFER = re.compile(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from uptrain.errors import UserError
-from uptrain.folders import read_json_object
+from uptrain.runtime.folders import read_json_object
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"

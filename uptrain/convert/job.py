@@ -5,7 +5,6 @@ from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from uptrain.cards import tensor_parallel_sizes
 from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.heads import fused
 from uptrain.checkpoint.location import Location, locate
@@ -21,9 +20,10 @@ from uptrain.data.sources import data_identity, documents
 from uptrain.errors import UserError
 from uptrain.families import family_of
 from uptrain.families.host import RawConfig
-from uptrain.folders import require_disk_space, require_free, staged, working_on
-from uptrain.progress import log
+from uptrain.runtime.folders import require_disk_space, require_free, staged, working_on
+from uptrain.runtime.progress import log
 from uptrain.settings import SELF, ConvertSettings
+from uptrain.settings.gpus import tensor_parallel_sizes
 from uptrain.targets import Target
 from uptrain.targets.choice import chosen
 from uptrain.targets.converter import Converter

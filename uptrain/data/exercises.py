@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from uptrain.data.generated import Allocate, continued, tokens_that_fit
 from uptrain.data.tokens import Tokens, opening_ids
-from uptrain.progress import progress_bar
+from uptrain.runtime.progress import progress_bar
 
 # A step takes about as long for many texts as for one, so many short ones are far quicker than a few long ones.
 _EXERCISE_TOKENS = 128

@@ -13,7 +13,7 @@ from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.loading import cache_argument
 from uptrain.data.tokens import Tokens
 from uptrain.errors import UserError
-from uptrain.progress import progress_bar
+from uptrain.runtime.progress import progress_bar
 
 # Each purpose has its own random stream, so that text written for scoring is never trained on.
 Purpose = Literal["calibration", "training", "held out", "evaluation"]

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from uptrain.data.packed import Packed
 from uptrain.data.records import Document
 from uptrain.data.sources import documents
-from uptrain.data.store import Packed, TokenStore, write_store
+from uptrain.data.store import TokenStore, write_store
 from uptrain.data.tokens import Tokens, take, tokenised, without
-from uptrain.folders import staged
-from uptrain.progress import log
+from uptrain.runtime.folders import staged
+from uptrain.runtime.progress import log
 
 PART_TOKENS = 2**28
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from uptrain.data.files import KNOWN_SUFFIXES, format_of, read_documents
 from uptrain.data.records import Document, documents_of
 from uptrain.errors import UserError, one_line
-from uptrain.folders import LOCK
-from uptrain.progress import log
+from uptrain.runtime.folders import LOCK
+from uptrain.runtime.progress import log
 from uptrain.settings import SELF
 
 _HUB_DATASET = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^:]*))?(:(?P<split>[^:]+))?")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from uptrain.data.store import NO_LABEL, Packed
+from uptrain.data.packed import NO_LABEL, Packed
 from uptrain.errors import UserError
 
 _SHARE_REMOVED, _USUAL_SPAN, _SENTINELS = 0.15, 3, 100

@@ -3,39 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from uptrain.data.packed import NO_LABEL, Packed
 from uptrain.data.tokens import Tokens
 
 FORMAT_VERSION = 1
-NO_LABEL = -100
-
-
-@dataclass(frozen=True)
-class Packed:
-    """Sequences laid end to end, without padding. Each tensor is [tokens]."""
-
-    token_ids: Tensor
-    positions: Tensor
-    """Restart at 0 wherever a document or a sequence begins."""
-    labels: Tensor
-    """The next token, or NO_LABEL where that belongs to another document."""
-
-    @classmethod
-    def joined(cls, parts: "list[Packed]") -> "Packed":
-        return cls(
-            *map(torch.cat, zip(*((part.token_ids, part.positions, part.labels) for part in parts), strict=True))
-        )
-
-    def to(self, device: torch.device) -> "Packed":
-        return Packed(self.token_ids.to(device), self.positions.to(device), self.labels.to(device))
 
 
 def write_store(folder: Path, documents: Iterable[Tokens]) -> None:

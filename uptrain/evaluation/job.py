@@ -15,15 +15,15 @@ from uptrain.evaluation.recall import Recall
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.solutions import Solutions
 from uptrain.evaluation.subject import Subject, require_same_tokens
-from uptrain.folders import require_free, staged, working_on
-from uptrain.launch import join_processes, leave_processes
-from uptrain.progress import log
 from uptrain.report.comparison import compare, shortfalls
 from uptrain.report.dashboard import log_results
 from uptrain.report.metrics import read_metrics
 from uptrain.report.page import render_page
 from uptrain.report.results import REPORT, RESULTS, ModelResult, Results
 from uptrain.report.tracking import require_login, tracked_run
+from uptrain.runtime.folders import require_free, staged, working_on
+from uptrain.runtime.launch import join_processes, leave_processes
+from uptrain.runtime.progress import log
 from uptrain.settings import SELF, SOLUTION_TASKS, SOLUTIONS, EvalSettings
 
 _TEXT_TASKS = {"perplexity", "kl"}

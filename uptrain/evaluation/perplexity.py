@@ -16,9 +16,9 @@ from uptrain.errors import UserError
 from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.subject import Subject, require_same_tokens
-from uptrain.hardware import inference_dtype
-from uptrain.progress import progress_bar
 from uptrain.report.results import Score, Window
+from uptrain.runtime.hardware import inference_dtype
+from uptrain.runtime.progress import progress_bar
 from uptrain.settings import SELF, EvalSettings
 
 WINDOW = 512

@@ -18,9 +18,9 @@ from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
 from uptrain.evaluation.answer_cache import AnswerCache, key_of, usual_cache_dir
 from uptrain.evaluation.backends import Continuation, Harness, loss_of, vllm_backend
-from uptrain.hardware import device_name, scoring_dtype
-from uptrain.launch import Launch
-from uptrain.progress import progress_bar
+from uptrain.runtime.hardware import device_name, scoring_dtype
+from uptrain.runtime.launch import Launch
+from uptrain.runtime.progress import progress_bar
 from uptrain.settings import EvalSettings
 
 _USUAL_BATCH = 8

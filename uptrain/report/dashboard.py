@@ -3,11 +3,11 @@
 from typing import Any
 
 from uptrain.errors import one_line
-from uptrain.progress import log
 from uptrain.report import summary
 from uptrain.report.charts import charts_of
 from uptrain.report.results import Results
 from uptrain.report.tracking import wandb  # From there, so that its error reporting is off.
+from uptrain.runtime.progress import log
 
 
 def log_results(run: wandb.Run, results: Results) -> None:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from uptrain.checkpoint.location import METRICS
-from uptrain.folders import write_atomically
+from uptrain.runtime.folders import write_atomically
 
 Metrics = dict[str, float]
 

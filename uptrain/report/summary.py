@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from uptrain.report.results import LOSS, ModelResult, Results, Score
-from uptrain.tables import text_table
+from uptrain.runtime.tables import text_table
 
 _TITLES = {
     "perplexity": "Perplexity",

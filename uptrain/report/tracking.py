@@ -13,8 +13,8 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 import wandb
 
 from uptrain.errors import UserError, one_line
-from uptrain.folders import write_atomically
-from uptrain.progress import log
+from uptrain.runtime.folders import write_atomically
+from uptrain.runtime.progress import log
 from uptrain.settings import Tracked
 
 

@@ -9,18 +9,18 @@ import torch
 from pydantic import BaseModel
 from transformers import PreTrainedModel
 
-from uptrain.cards import roofline_seconds
 from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
-from uptrain.hardware import best_device, device_name, free_memory, peak_bandwidth, peak_flops, scoring_dtype
-from uptrain.progress import log, progress_bar
+from uptrain.runtime.hardware import best_device, device_name, free_memory, peak_bandwidth, peak_flops, scoring_dtype
+from uptrain.runtime.progress import log, progress_bar
+from uptrain.runtime.tables import text_table
 from uptrain.serving.decoding import Decoder
 from uptrain.settings import BenchSettings
-from uptrain.tables import text_table
-from uptrain.units import bytes_in_words
+from uptrain.settings.gpus import roofline_seconds
+from uptrain.settings.numbers import bytes_in_words
 
 _USUAL_CONTEXTS = (128, 2048, 8192)
 _ROUNDS = {"cpu": 3, "cuda": 10}

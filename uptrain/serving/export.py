@@ -18,13 +18,13 @@ from uptrain.checkpoint.reader import Checkpoint, open_checkpoint, read_config
 from uptrain.checkpoint.writer import require_finite
 from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
-from uptrain.folders import read_json_object, require_disk_space, working_on
-from uptrain.progress import progress_bar
+from uptrain.runtime.folders import read_json_object, require_disk_space, working_on
+from uptrain.runtime.progress import progress_bar
 from uptrain.serving.vocabulary import add_vocabulary
 from uptrain.settings import ExportSettings
+from uptrain.settings.numbers import bytes_in_words
 from uptrain.targets.servers import LATENT_TYPE, refusal
 from uptrain.targets.units import units_of
-from uptrain.units import bytes_in_words
 
 _TYPES = {
     torch.float32: (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),

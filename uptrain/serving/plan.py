@@ -6,14 +6,14 @@ from itertools import count
 
 from pydantic import BaseModel
 
-from uptrain.cards import CARDS, Card, roofline_seconds, tensor_parallel_sizes
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.sizing import Size
-from uptrain.folders import read_json_object
+from uptrain.runtime.folders import read_json_object
+from uptrain.runtime.tables import text_table
 from uptrain.settings import PlanSettings
-from uptrain.tables import text_table
+from uptrain.settings.gpus import CARDS, Card, roofline_seconds, tensor_parallel_sizes
+from uptrain.settings.numbers import GIB, bytes_in_words, count_in_words
 from uptrain.targets import TARGETS
-from uptrain.units import GIB, bytes_in_words, count_in_words
 
 _USUAL_CONTEXT = 8192
 _USABLE_MEMORY = 0.9

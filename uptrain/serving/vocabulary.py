@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from uptrain.data.tokens import opening_ids
 from uptrain.errors import UserError
-from uptrain.progress import log
+from uptrain.runtime.progress import log
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

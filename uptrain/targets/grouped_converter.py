@@ -12,7 +12,7 @@ from uptrain.errors import UserError
 from uptrain.families import BLOCKS
 from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.families.modelling.modeling_grouped_decoder import ALIBI_COLUMNS
-from uptrain.hardware import WIDEST_FLASH_HEAD
+from uptrain.runtime.hardware import WIDEST_FLASH_HEAD
 from uptrain.targets.converter import Converter, Layers, Solved, Waves, most_useful, sample_of
 from uptrain.targets.grouped import Grouped, divisors
 from uptrain.targets.solving.attention import Attention

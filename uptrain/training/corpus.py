@@ -13,16 +13,17 @@ from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data import parts
 from uptrain.data.generated import generate_documents
 from uptrain.data.mixture import Mixture
+from uptrain.data.packed import Packed
 from uptrain.data.parts import Cursor, Parts, write_part
 from uptrain.data.spans import Batch, SpanCorruption
-from uptrain.data.store import Packed, TokenStore, write_store
+from uptrain.data.store import TokenStore, write_store
 from uptrain.data.tokens import HELD_OUT_TOKENS, Split, Tokens, hold_out, take, tokenised, without
+from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
-from uptrain.folders import staged
-from uptrain.hardware import best_device, inference_dtype
-from uptrain.progress import log, progress_bar
+from uptrain.runtime.folders import staged
+from uptrain.runtime.hardware import best_device, inference_dtype
+from uptrain.runtime.progress import log, progress_bar
 from uptrain.settings import SELF
-from uptrain.training.schedule import Schedule
 
 # The first, the one that the oldest save needs, the one in use and the one being written.
 _PARTS_ON_DISK = 4

@@ -23,23 +23,23 @@ from uptrain.data.generated import require_writer
 from uptrain.data.mixture import Mixture
 from uptrain.data.sources import documents
 from uptrain.data.spans import SpanCorruption
+from uptrain.engine.attention import kernel_name
+from uptrain.engine.loading import load_pair
+from uptrain.engine.loop import Loop
+from uptrain.engine.precision import compute_dtype
+from uptrain.engine.schedule import Schedule
+from uptrain.engine.state import claim_work_folder, saves_still_to_fit
+from uptrain.engine.trainer import Trainer
+from uptrain.engine.weights import trained_tensors
 from uptrain.errors import UserError
-from uptrain.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
-from uptrain.launch import Launch, join_processes, leave_processes
-from uptrain.progress import log
 from uptrain.report.metrics import METRICS, read_metrics
 from uptrain.report.tracking import log_step, require_login, tracked_run
+from uptrain.runtime.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
+from uptrain.runtime.launch import Launch, join_processes, leave_processes
+from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
-from uptrain.training.attention import kernel_name
 from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
-from uptrain.training.loading import load_pair
-from uptrain.training.loop import Loop
-from uptrain.training.precision import compute_dtype
-from uptrain.training.schedule import Schedule
-from uptrain.training.state import claim_work_folder, saves_still_to_fit
-from uptrain.training.trainer import Trainer
-from uptrain.training.weights import trained_tensors
 
 _SECONDS_TO_SEE_THE_FOLDER = 90
 
@@ -126,16 +126,17 @@ class _Job:
                 claim_work_folder(self.work, self.identity)
             if self._shares_no_folder():
                 raise UserError(f"Some processes can't see {self.work}. Put --out on a file system that all share.")
-            trainer = self._trainer(self._corpus())
+            corpus = self._corpus()
+            trainer = self._trainer(corpus)
             if not self.launch.is_main:
                 Loop(trainer, self.work, lambda metrics: None).run()
                 deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
                 return None
             self._require_room_to_save(trainer)
             tracking = tracked_run("train", self.work, self.settings, self.earlier.lineage if self.earlier else None)
-            with trainer.corpus.streaming(self.tokenizer), tracking as run:
+            with corpus.streaming(self.tokenizer), tracking as run:
                 Loop(trainer, self.work, partial(log_step, run)).run()
-            return self._export(trainer)
+            return self._export(trainer, corpus)
 
     def _source(self) -> Checkpoint:
         """The model to learn from, or to generate text with."""
@@ -200,12 +201,12 @@ class _Job:
             size = sum(tensor.numel() * tensor.element_size() for tensor in trainer.optimizer.state().values())
             require_disk_space(self.work, size * saves_still_to_fit(self.work) + self.student.size)
 
-    def _export(self, trainer: Trainer) -> Manifest:
+    def _export(self, trainer: Trainer, corpus: Corpus) -> Manifest:
         stage = Stage(
             command="train",
             settings=self.identity,
             data=self.identity["data"],
-            data_fingerprint=trainer.corpus.fingerprint,
+            data_fingerprint=corpus.fingerprint,
             results=_results(self.work),
         )
         earlier, student, origin = self.earlier, self.student, (self.source or self.student).location

@@ -16,7 +16,7 @@ from uptrain.checkpoint.heads import fused, qkv_rows
 from uptrain.convert.fit.calibration import BatchLayout
 from uptrain.families import BLOCKS, Family
 from uptrain.families.host import LazyTensors
-from uptrain.hardware import has_fast_bfloat16, inference_dtype
+from uptrain.runtime.hardware import has_fast_bfloat16, inference_dtype
 from uptrain.targets.solving.attention import Projections
 
 TensorsOf = Callable[[int], LazyTensors]

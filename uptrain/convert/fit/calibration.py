@@ -17,8 +17,8 @@ from uptrain.data.exercises import write_exercises
 from uptrain.data.generated import generate_documents
 from uptrain.data.sources import documents
 from uptrain.data.tokens import Tokens, hold_out, opening_ids, take, tokenised
-from uptrain.hardware import inference_dtype
-from uptrain.progress import log
+from uptrain.runtime.hardware import inference_dtype
+from uptrain.runtime.progress import log
 from uptrain.settings import SELF
 
 _OPENING_LENGTH = 3

@@ -10,7 +10,7 @@ from uptrain.convert.fit.blocks import Architecture
 from uptrain.convert.fit.calibration import Batches
 from uptrain.convert.fit.workspace import Workspace
 from uptrain.families import BLOCKS
-from uptrain.progress import progress_bar
+from uptrain.runtime.progress import progress_bar
 from uptrain.targets.converter import Converter, Waves
 from uptrain.targets.solving.attention import Attention, Projections, Statistics
 

@@ -25,8 +25,8 @@ from uptrain.convert.fit.objective import token_sizes
 from uptrain.data.generated import sample
 from uptrain.data.spans import Corrupted, SpanCorruption
 from uptrain.errors import UserError
-from uptrain.hardware import best_device, free_memory
-from uptrain.progress import progress_bar
+from uptrain.runtime.hardware import best_device, free_memory
+from uptrain.runtime.progress import progress_bar
 from uptrain.settings import ConvertSettings
 from uptrain.targets.converter import Converter
 from uptrain.targets.solving.attention import Attention, Projections, Statistics

@@ -31,9 +31,9 @@ from uptrain.convert.fit.workspace import Workspace
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import LazyTensors, RawConfig
-from uptrain.folders import require_disk_space
-from uptrain.hardware import best_device
-from uptrain.progress import log, progress_bar
+from uptrain.runtime.folders import require_disk_space
+from uptrain.runtime.hardware import best_device
+from uptrain.runtime.progress import log, progress_bar
 from uptrain.settings import SELF, ConvertSettings
 from uptrain.targets.converter import Converter
 

@@ -21,7 +21,7 @@ from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.predictions import divergence_gradient, fisher_gradients
 from uptrain.convert.fit.replay import Replay
 from uptrain.convert.fit.workspace import Workspace
-from uptrain.progress import progress_bar
+from uptrain.runtime.progress import progress_bar
 
 # All the matrices' steps together, as a share of the square root of the KL divergence that is left.
 _STEP_SIZE = 0.035

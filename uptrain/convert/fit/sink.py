@@ -15,7 +15,7 @@ from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.convert.fit.blocks import Architecture, Block, TensorsOf
 from uptrain.convert.fit.calibration import BatchLayout
 from uptrain.convert.fit.objective import token_sizes
-from uptrain.progress import progress_bar
+from uptrain.runtime.progress import progress_bar
 
 _LONE = BatchLayout(window=0, openings=0, lone=512)
 _SINK_SIZE_OVER_USUAL = 10

@@ -16,7 +16,7 @@ from torch import Tensor
 from uptrain.checkpoint.weight_files import read_tensor
 from uptrain.checkpoint.writer import save_tensors
 from uptrain.families.host import LazyTensors
-from uptrain.folders import staged
+from uptrain.runtime.folders import staged
 
 FORMAT_VERSION = 2
 

@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def shipped(folder: str) -> dict[str, Path]:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     # A wheel carries them inside the package; a checkout keeps them beside it.
     root = package if (package / folder).is_dir() else package.parent
     return {file.stem: file for file in sorted((root / folder).glob("*.yaml"))}

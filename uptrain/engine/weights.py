@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
 from uptrain.families import Family
-from uptrain.launch import gathered
+from uptrain.runtime.launch import gathered
 from uptrain.settings import Weights
 from uptrain.targets.units import units_of
 

@@ -9,19 +9,19 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from uptrain.data.packed import NO_LABEL
 from uptrain.data.spans import Batch
-from uptrain.data.store import NO_LABEL
-from uptrain.launch import Launch
+from uptrain.engine.optimizer import Optimizer, usual_learning_rate
+from uptrain.engine.pair import Pair
+from uptrain.engine.speed import Flops, activations_fit, compile_blocks, recompute_blocks
+from uptrain.engine.text import Text
 from uptrain.report.metrics import Metrics
+from uptrain.runtime.launch import Launch
 from uptrain.settings import TrainSettings
-from uptrain.training.corpus import Corpus
-from uptrain.training.optimizer import Optimizer, usual_learning_rate
-from uptrain.training.pair import Pair
-from uptrain.training.speed import Flops, activations_fit, compile_blocks, recompute_blocks
 
 
 class Trainer:
-    def __init__(self, pair: Pair, corpus: Corpus, settings: TrainSettings, launch: Launch) -> None:
+    def __init__(self, pair: Pair, corpus: Text, settings: TrainSettings, launch: Launch) -> None:
         self.pair, self.corpus, self.schedule = pair, corpus, corpus.schedule
         self.settings, self.launch = settings, launch
         peak_rate = settings.learning_rate or usual_learning_rate(pair.student, self.schedule.batch_tokens)

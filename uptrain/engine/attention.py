@@ -15,7 +15,7 @@ from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_availa
 
 from uptrain.checkpoint.attention import equally_wide
 from uptrain.checkpoint.config import Geometry
-from uptrain.hardware import WIDEST_FLASH_HEAD
+from uptrain.runtime.hardware import WIDEST_FLASH_HEAD
 
 PACKED_ATTENTION = "uptrain_packed"
 _MASKED_ATTENTION = "sdpa"

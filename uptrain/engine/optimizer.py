@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from uptrain.launch import gathered
-from uptrain.training.weights import is_adapter
+from uptrain.engine.weights import is_adapter
+from uptrain.runtime.launch import gathered
 
 _MAX_GRADIENT_NORM = 1.0
 # As shares of a typical weight's size. Adam moves every weight by about the learning rate, and one family's weights

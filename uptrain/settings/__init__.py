@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from uptrain.cards import CARDS
-from uptrain.units import parse_count, parse_length, parse_share
-from uptrain.yaml_files import find_yaml, read_yaml, shipped
+from uptrain.settings.gpus import CARDS
+from uptrain.settings.numbers import parse_count, parse_length, parse_share
+from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped
 
 SELF = "self"
 DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")

@@ -8,7 +8,7 @@ from functools import cache
 import psutil
 import torch
 
-from uptrain.cards import Card, card_named
+from uptrain.settings.gpus import Card, card_named
 
 WIDEST_FLASH_HEAD = 256
 _FEWEST_TRIES, _FEWEST_SECONDS = 8, 0.25

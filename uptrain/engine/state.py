@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from uptrain.errors import UserError, one_line
-from uptrain.folders import differences, write_atomically
-from uptrain.launch import Launch
-from uptrain.progress import log
+from uptrain.runtime.folders import differences, write_atomically
+from uptrain.runtime.launch import Launch
+from uptrain.runtime.progress import log
 
 FORMAT_VERSION = 1
 _SAVES_KEPT = 2

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.hardware import has_fast_bfloat16
-from uptrain.launch import Launch
-from uptrain.training.losses import divergence
+from uptrain.engine.losses import divergence
+from uptrain.runtime.hardware import has_fast_bfloat16
+from uptrain.runtime.launch import Launch
 
 # Nats per token. Rounding costs most models a tenth of this or less, and the small Pythias far more.
 _TOLERATED_DIVERGENCE = 0.02

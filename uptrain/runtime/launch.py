@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from uptrain.errors import UserError
-from uptrain.hardware import best_device
+from uptrain.runtime.hardware import best_device
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.engine.attention import best_attention
+from uptrain.engine.pair import Pair
+from uptrain.engine.weights import add_adapters, trains_in_full
 from uptrain.families import blocks_of, family_of
-from uptrain.launch import Launch
+from uptrain.runtime.launch import Launch
 from uptrain.settings import TrainSettings
 from uptrain.targets.units import units_of
-from uptrain.training.attention import best_attention
-from uptrain.training.pair import Pair
-from uptrain.training.weights import add_adapters, trains_in_full
 
 
 def load_pair(

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from uptrain.data.packed import NO_LABEL
 from uptrain.data.spans import Batch
-from uptrain.data.store import NO_LABEL
-from uptrain.training.losses import Predictions, cross_entropy, divergence, summed_loss
+from uptrain.engine.losses import Predictions, cross_entropy, divergence, summed_loss
 
 
 class Pair(nn.Module):

@@ -5,12 +5,12 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
+from uptrain.engine.state import Saves
+from uptrain.engine.trainer import Trainer
 from uptrain.errors import Terminated, UserError
-from uptrain.launch import gathered, noting_signals
-from uptrain.progress import log, progress_bar
 from uptrain.report.metrics import Metrics, append_metrics, rewind_metrics
-from uptrain.training.state import Saves
-from uptrain.training.trainer import Trainer
+from uptrain.runtime.launch import gathered, noting_signals
+from uptrain.runtime.progress import log, progress_bar
 
 _MOST_STEPS_SKIPPED_IN_A_ROW = 3
 

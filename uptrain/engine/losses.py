@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from uptrain.data.packed import NO_LABEL
 from uptrain.data.spans import Batch, Corrupted
-from uptrain.data.store import NO_LABEL
-from uptrain.training.attention import boundary_arguments
+from uptrain.engine.attention import boundary_arguments
 
 # Fewer would leave the matrix products waiting on memory.
 _TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}

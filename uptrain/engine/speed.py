@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.data.spans import Batch, Corrupted
+from uptrain.engine.pair import Pair
 from uptrain.families import blocks_of
-from uptrain.hardware import free_memory, peak_flops
-from uptrain.launch import Launch
-from uptrain.training.pair import Pair
+from uptrain.runtime.hardware import free_memory, peak_flops
+from uptrain.runtime.launch import Launch
 
 # Of the free memory. The rest is for logits, gathered weights and fragmentation.
 _SHARE_FOR_ACTIVATIONS = 0.6

@@ -1,0 +1,1 @@
+"""Processes, devices, output folders and progress."""
