@@ -46,7 +46,7 @@ def with_first_layers(model: str, layers: int, folder: Path) -> Path:
     folder.mkdir()
     config = source.raw_config | {"num_hidden_layers": layers}
     manifest = Manifest(source=Source(model=model), stages=[Stage(command="cut", settings={"layers": layers})])
-    write_checkpoint(folder, config, tensors, source.location, manifest)
+    write_checkpoint(folder, config, tensors, source, manifest)
     return folder
 
 

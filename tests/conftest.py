@@ -19,9 +19,7 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path.parent / name.lower()))
-    monkeypatch.setattr(
-        "uptrain.evaluation.subject.usual_cache_dir", lambda: tmp_path.parent / f"{tmp_path.name}-cache"
-    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / f"{tmp_path.name}-cache"))
     monkeypatch.setattr(log, "handlers", [])
     monkeypatch.setattr(log, "propagate", True)
     log.setLevel(logging.INFO)

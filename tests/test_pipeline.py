@@ -1,4 +1,7 @@
+import hashlib
 import json
+import shutil
+from collections import Counter
 
 import pytest
 
@@ -74,3 +77,57 @@ def test_a_record_from_before_a_setting_existed_is_still_up_to_date(run, tmp_pat
         del record["stages"]["converted"][key]
     file.write_text(json.dumps(record))
     assert run() == set()
+
+
+@pytest.mark.parametrize("saw_it_finish", [True, False])
+@pytest.mark.parametrize(
+    ("stage", "command"),
+    [
+        ("converted", "convert --groups 1"),
+        ("converted", "convert other"),
+        ("uptrained", "train --seed 1"),
+        ("eval", "eval other"),
+    ],
+)
+def test_a_stage_that_was_made_from_something_else_is_made_again(stage, command, saw_it_finish, run, tmp_path):
+    run()
+    tiny.save(tiny.model(seed=1), tmp_path / "other")
+    shutil.rmtree(tmp_path / "runs/mine" / stage)
+    assert main([*command.split(), "--recipe", "mine.yaml"]) == 0
+    if not saw_it_finish:
+        file = tmp_path / "runs/mine/uptrain-run.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"outputs": {}}))
+    assert run() == {stage}
+
+
+def test_moved_inputs_and_outputs_are_still_up_to_date(run, source, corpus, tmp_path, capsys):
+    run()
+    for old, new in ((source, "renamed"), (corpus, "renamed.jsonl"), (tmp_path / "runs/mine", "moved")):
+        old.rename(new)
+    flags = ["--model", "renamed", "--data", "renamed.jsonl", "--out", "moved", "--save-every", "7"]
+    run(*flags)
+    assert capsys.readouterr().err.count("is up to date") == 3
+    run(*flags, "--tokens", "512")  # Which needs the teacher.
+
+
+def test_other_weights_in_a_mixture_or_other_test_sets_repeat_their_stage(run, corpus, data_dir):
+    flags = ["--tasks", "gsm8k_loss", "--data-dir", str(data_dir), "--data"]
+    run(*flags, f"{corpus}=1,self=1")
+    assert run(*flags, f"{corpus}=3,self=1") == {"uptrained", "eval"}
+    tiny.write_jsonl(data_dir / "gsm8k/test.jsonl", [{"question": "1 + 1?", "answer": "#### 2"}])
+    assert run(*flags, f"{corpus}=3,self=1") == {"eval"}
+
+
+def test_each_input_is_hashed_and_checked_once(run, monkeypatch):
+    calls, real_digest = Counter(), hashlib.file_digest
+
+    def file_digest(stream, name):
+        calls[stream.name] += stream.name.endswith((".safetensors", ".jsonl"))
+        return real_digest(stream, name)
+
+    monkeypatch.setattr(hashlib, "file_digest", file_digest)
+    monkeypatch.setattr("uptrain.runtime.digests._FRESH_NANOSECONDS", 0)
+    for stage in ("convert", "training", "evaluation"):
+        monkeypatch.setattr(f"uptrain.{stage}.job.check_inputs", lambda *_: pytest.fail("It was checked again."))
+    run()
+    assert list((+calls).values()) == [1] * 4  # Three models and the text.

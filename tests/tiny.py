@@ -168,3 +168,13 @@ def config_of(folder):
 
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
+
+
+def files_that_mention(path, folder):
+    """Also links that lead out of `folder`."""
+    return [
+        file
+        for file in folder.rglob("*")
+        if (file.is_symlink() and file.readlink().is_absolute())
+        or (file.is_file() and bytes(path) in file.read_bytes())
+    ]

@@ -60,7 +60,7 @@ def test_random_follows_the_seed_and_the_models_initialiser(source):
 def test_a_grouped_source_shrinks_further(source, converted):
     twice, once = run(converted, 1, "twice"), run(source, 1, "once")
     torch.testing.assert_close(tiny.weights(twice.out), tiny.weights(once.out))
-    assert json.loads((twice.out / "uptrain.json").read_text())["source"]["model"] == str(source)
+    assert json.loads((twice.out / "uptrain.json").read_text())["source"]["model"] == source.name
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

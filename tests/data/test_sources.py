@@ -11,8 +11,9 @@ import pytest
 import zstandard
 
 from tests import tiny
+from uptrain.data.identity import data_identity
 from uptrain.data.records import Chat
-from uptrain.data.sources import data_identity, documents
+from uptrain.data.sources import documents
 from uptrain.data.tokens import hold_out, tokenised
 from uptrain.errors import UserError
 

@@ -21,8 +21,7 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
     if card.exists() and _MARK.encode() not in card.read_bytes():
         number = len(list(folder.glob("README-source*.md")))
         card.rename(folder / (f"README-source-{number + 1}.md" if number else SOURCE_CARD))
-    # Cards get published, so a local source is named without the path to it.
-    name = source.model if source.revision else Path(source.model).name
+    name = source.model
     rank = config.get("kv_lora_rank")
     cache = f"a latent cache of rank {rank}" if rank else f"{config.get('num_key_value_heads')} KV heads"
     lines = [
@@ -58,8 +57,11 @@ def _in_words(stage: Stage) -> str:
     else:
         way = "distillation from the source" if settings["loss"] == "distill" else "next-token prediction"
         done = f"Uptrained on {results['tokens']:,} tokens by {way}, with `--weights {settings['weights']}`."
+    # Each stage has a text of its own, so their perplexities would invite a comparison that means nothing.
     if perplexity := results.get("held_out_perplexity"):
-        done += f" Held-out perplexity went from {perplexity['before']:,.2f} to {perplexity['after']:,.2f}."
+        text = "calibration" if stage.command == "convert" else "training"
+        change = perplexity["after"] / perplexity["before"] - 1
+        done += f" On held-out {text} text, this step changed perplexity by {change:+,.1%}."
     return done
 
 

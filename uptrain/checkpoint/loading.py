@@ -22,6 +22,7 @@ def load_model(
         use_safetensors=checkpoint.files[0].suffix == ".safetensors",
         weights_only=True,
     )
+    checkpoint.require_unchanged()
     if getattr(model.config, "kv_lora_rank", None):
         model.set_attn_implementation(PADDED_ATTENTION)
     return model.to(device)

@@ -13,7 +13,7 @@ from uptrain.errors import UserError
 from uptrain.runtime.folders import read_json_object
 from uptrain.runtime.progress import log
 
-METRICS = "uptrain-metrics.jsonl"
+METRICS, SEEN = "uptrain-metrics.jsonl", "uptrain-seen.npz"
 _CONFIG, _ADAPTER_CONFIG, _TOKENIZER_CONFIG = "config.json", "adapter_config.json", "tokenizer_config.json"
 _HUB_NAME = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _GGUF = "GGUF files are for serving, and can't be converted. Start from the checkpoint that it was made from."
@@ -23,30 +23,11 @@ _NOT_SIDE_FILES = [
     *(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()),
     *("*.index.json", "*.tar", "*.zip", ".*", "uptrain.*", "uptrain-*", _CONFIG),
 ]
-# Anything else in a model's folder may be private, and outputs get published.
-_NEEDED_FILES = [
-    *(
-        "tokenizer*",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab*",
-        "merges.txt",
-        "*.model",
-        "*.tiktoken",
-        "tekken.json",
-        "*.jinja",
-        "chat_template.json",
-    ),
-    *(
-        "generation_config.json",
-        "readme*",
-        "licen[cs]e*",
-        "*_licen[cs]e*",
-        "notice*",
-        "use_policy*",
-        "code_of_conduct*",
-    ),
+_WORKING_FILES = [
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
+    *("tekken.json", "*.jinja", "chat_template.json", "generation_config.json"),
 ]
+_PAPERS = ["readme*", "licen[cs]e*", "*_licen[cs]e*", "notice*", "use_policy*", "code_of_conduct*"]
 _CHAT_TEMPLATES = "additional_chat_templates"
 # What to ask for where the hub gives no listing.
 _USUAL_SIDE_FILES = [
@@ -66,6 +47,11 @@ class Location:
     revision: str | None = None
     """The hub commit, for a model from the hub."""
 
+    @property
+    def public_name(self) -> str:
+        """For files that may be published: a local model is named without the path to it."""
+        return self.name if self.revision else self.folder.name
+
     def download_weights(self) -> None:
         """With the side files, which come first so that an interrupted download can't pass for a whole one."""
         if self.revision is None:
@@ -83,13 +69,20 @@ class Location:
         files = sorted([*self.folder.iterdir(), *self.folder.glob(f"{_CHAT_TEMPLATES}/*")])
         return list(filter(_is_side_file, (file.relative_to(self.folder) for file in files if file.is_file())))
 
+    def working_files(self) -> list[Path]:
+        """Those of the side files that decide what the model does."""
+        return self._side_files_like(_WORKING_FILES)
+
     def needed_files(self) -> list[Path]:
-        """Those of the side files that an output gets."""
+        """Those that an output gets. Anything else in a model's folder may be private, and outputs get published."""
+        return self._side_files_like([*_WORKING_FILES, *_PAPERS])
+
+    def _side_files_like(self, patterns: list[str]) -> list[Path]:
         named = _named_by_configs(self.folder)
         return [
             file
             for file in self.side_files()
-            if file.name in named or any(fnmatch(file.name.lower(), pattern) for pattern in _NEEDED_FILES)
+            if file.name in named or any(fnmatch(file.name.lower(), pattern) for pattern in patterns)
         ]
 
 
@@ -140,7 +133,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _fetch_side_files(repository: Repository, folder: Path) -> None:
-    records = [MANIFEST, METRICS]
+    records = [MANIFEST, METRICS, SEEN]
     if not (listing := repository.listing()):
         repository.fetch_all([*_USUAL_SIDE_FILES, *records])
         repository.fetch_all(_named_by_configs(folder))

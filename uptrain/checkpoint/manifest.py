@@ -3,9 +3,9 @@
 import hashlib
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.folders import read_json_object
@@ -13,7 +13,7 @@ from uptrain.runtime.folders import read_json_object
 M = TypeVar("M", bound=BaseModel)
 
 MANIFEST = "uptrain.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def library_versions(*extra: str) -> dict[str, str]:
@@ -24,7 +24,11 @@ class Source(BaseModel):
     """The model that was first converted, which is also the teacher for uptraining."""
 
     model: str
+    """Its hub name, or the name of its folder without the path."""
     revision: str | None = None
+    fingerprint: str | None = None
+    folder: Path | None = Field(default=None, exclude=True)
+    """Where a manifest of version 1 says it is. That is never written again."""
 
 
 class Stage(BaseModel):
@@ -39,15 +43,25 @@ class Stage(BaseModel):
     results: dict[str, Any] = {}
     versions: dict[str, str] = Field(default_factory=library_versions)
 
-    @property
-    def data_sources(self) -> list[str]:
-        return (self.data or "").splitlines()
-
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     source: Source
     stages: list[Stage] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _from_version_1(self) -> Self:
+        """That version held the paths of a local source and of the calibration text."""
+        if self.format_version == 1:
+            source = self.source
+            source.fingerprint = source.revision or self.stages[-1].settings.get("teacher")
+            if not source.revision:
+                source.folder, source.model = Path(source.model), Path(source.model).name
+            for stage in self.stages:
+                if stage.settings.get("calibration"):
+                    stage.settings["calibration"] = stage.data
+            self.format_version = FORMAT_VERSION
+        return self
 
     @property
     def lineage(self) -> str:
@@ -61,11 +75,12 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def read_versioned(path: Path, schema: type[M]) -> M:
+    """A schema past version 1 also takes the earlier ones."""
     content = read_json_object(path)
     readable = schema.model_fields["format_version"].default
-    if content.get("format_version") != readable:
+    if content.get("format_version") not in range(1, readable + 1):
         raise UserError(
-            f"{path} has format version {content.get('format_version')}, and this uptrain reads "
+            f"{path} has format version {content.get('format_version')}, and this uptrain reads up to "
             f"{readable}. Upgrade uptrain."
         )
     try:

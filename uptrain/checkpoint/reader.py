@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ from uptrain.checkpoint.weight_index import weight_files
 from uptrain.errors import UserError
 from uptrain.families import HOSTS, Family, family_of
 from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.runtime.digests import WatchedFile
 from uptrain.runtime.folders import read_json_object
 
 # Older versions of transformers saved these; today's rebuild them from the config.
@@ -34,6 +37,8 @@ class Checkpoint:
     raw_config: RawConfig
     tensors: LazyTensors
     files: list[Path]
+    watched: tuple[WatchedFile, ...] = ()
+    """The weights and the working files, as they were when it was opened."""
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -65,15 +70,23 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the config, the side files or any weight, but not when the folder moves."""
-        if self.location.revision:
-            return self.location.revision
-        digest = hashlib.sha256(json.dumps(self.raw_config, sort_keys=True).encode())
-        for file in [*self.files, *(self.location.folder / name for name in self.location.side_files())]:
-            if file.suffix != ".md":
-                with file.open("rb") as stream:
-                    digest.update(hashlib.file_digest(stream, "sha256").digest())
-        return digest.hexdigest()
+        """Changes with the config, the tokenizer or any weight, but not with the folder or what else lies in it."""
+        return self.location.revision or self._digest_of(self.watched)
+
+    @cached_property
+    def former_fingerprint(self) -> str:
+        """What formats of version 1 knew it by, which counted any side file."""
+        files = [*self.files, *(self.location.folder / name for name in self.location.side_files())]
+        return self.location.revision or self._digest_of(map(WatchedFile, files))
+
+    def require_unchanged(self) -> None:
+        for file in self.watched:
+            file.require_unchanged()
+
+    def _digest_of(self, files: Iterable[WatchedFile]) -> str:
+        with ThreadPoolExecutor() as pool:
+            digests = pool.map(WatchedFile.digest, (file for file in files if file.path.suffix != ".md"))
+        return hashlib.sha256(json.dumps(self.raw_config, sort_keys=True).encode() + b"".join(digests)).hexdigest()
 
 
 def read_config(location: Location) -> RawConfig:
@@ -97,7 +110,7 @@ def hosted(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     raw_config, _ = hosted_config(checkpoint.raw_config)
     tensors = host.tensors(checkpoint.tensors, checkpoint.config)
-    return Checkpoint(checkpoint.location, raw_config, tensors, checkpoint.files)
+    return replace(checkpoint, raw_config=raw_config, tensors=tensors)
 
 
 def open_checkpoint(location: Location) -> Checkpoint:
@@ -110,7 +123,8 @@ def open_checkpoint(location: Location) -> Checkpoint:
     location.download_weights()
     files = weight_files(location.folder)
     tensors: LazyTensors = {}
-    for file in files:
+    weights = list(map(WatchedFile, files))
+    for file, watched in zip(files, weights, strict=True):
         for stored_name, (shape, is_float, read) in stored_tensors(file).items():
             spellings = (stored_name, f"{model.base_model_prefix}.{stored_name}", _OLD_NAMES.get(stored_name))
             name = next((spelling for spelling in spellings if spelling in expected), None)
@@ -120,7 +134,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
                 raise UserError(f"{stored_name} in {file} is quantised. Start from the unquantised checkpoint.")
             if name is None or shape != expected[name]:
                 raise _disagreement(location, stored_name, shape, expected.get(name or ""))
-            tensors[name] = read
+            tensors[name] = partial(_read_unchanged, watched, read)
 
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     for head, embedding in tied.items():
@@ -132,7 +146,14 @@ def open_checkpoint(location: Location) -> Checkpoint:
             f"config.json in {location.name} calls for {len(missing)} tensors that the weights lack, such as "
             f"{missing[0]}. Restore the original config.json and all the weight files."
         )
-    return Checkpoint(location, raw_config, tensors, files)
+    working = (WatchedFile(location.folder / name) for name in location.working_files())
+    return Checkpoint(location, raw_config, tensors, files, (*weights, *working))
+
+
+def _read_unchanged(file: WatchedFile, read: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Tensors are read by their file's name, sometimes days after it was checked."""
+    file.require_unchanged()
+    return read()
 
 
 def _disagreement(

@@ -1,6 +1,7 @@
 """Write a checkpoint in bounded shards."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,34 +12,37 @@ from torch import Tensor
 
 from uptrain.checkpoint.card import write_card
 from uptrain.checkpoint.experts import as_stored
-from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.manifest import MANIFEST, Manifest
+from uptrain.checkpoint.reader import Checkpoint
 from uptrain.checkpoint.weight_index import WEIGHTS, WEIGHTS_INDEX
 from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
 from uptrain.families.modelling import MODELLING_FILES
+from uptrain.runtime.folders import read_json_object
 
 # A shard's computed tensors are all in memory while it is written.
 SHARD_BYTES = 512 * 2**20
+_LOCAL_PATH = re.compile(r"[/~.]|\w:\\|.*/.*/")
 
 
 def write_checkpoint(
     folder: Path,
     config: RawConfig,
     tensors: Iterable[tuple[str, Tensor]],
-    side_files_from: Location,
+    made_from: Checkpoint,
     manifest: Manifest,
 ) -> None:
     """Fill `folder`. The config is written as given: transformers would respell keys that servers rely on."""
-    for name in side_files_from.needed_files():
+    for name in made_from.location.needed_files():
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(side_files_from.folder / name, folder / name)
+        _copy_side_file(made_from.location.folder / name, folder / name)
     if code := MODELLING_FILES.get(config["model_type"]):
         shutil.copyfile(code, folder / code.name)
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(_without_paths(config), indent=2) + "\n")
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     write_card(folder, manifest, config)
     _write_weights(folder, (part for name, tensor in tensors for part in as_stored(name, tensor)))
+    made_from.require_unchanged()
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
@@ -52,6 +56,23 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
     except SafetensorError as error:  # Its name for a full disk and other I/O errors.
         raise OSError(f"could not write {file}: {error}") from None
+
+
+def _copy_side_file(file: Path, copy: Path) -> None:
+    settings = read_json_object(file) if file.name == "tokenizer_config.json" else {}
+    if (kept := _without_paths(settings)) == settings:
+        shutil.copyfile(file, copy)
+    else:
+        copy.write_text(json.dumps(kept, indent=2) + "\n")
+
+
+def _without_paths(config: RawConfig) -> RawConfig:
+    """transformers 4 noted where it had loaded a model or tokenizer from. Nothing reads that back."""
+    return {
+        key: value
+        for key, value in config.items()
+        if not (key.endswith(("name_or_path", "_file")) and isinstance(value, str) and _LOCAL_PATH.match(value))
+    }
 
 
 def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

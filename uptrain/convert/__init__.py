@@ -1,5 +1,5 @@
 """Convert a checkpoint to fewer KV heads."""
 
-from uptrain.convert.job import Conversion, check_inputs, convert
+from uptrain.convert.job import Conversion, check_inputs, convert, stage_of
 
-__all__ = ["Conversion", "check_inputs", "convert"]
+__all__ = ["Conversion", "check_inputs", "convert", "stage_of"]

@@ -1,14 +1,15 @@
 """`uptrain convert`."""
 
-import shlex
 from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.heads import fused
+from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import Location, locate
-from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
+from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
+from uptrain.checkpoint.origin import as_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.sizing import Size
 from uptrain.checkpoint.writer import write_checkpoint
@@ -16,11 +17,14 @@ from uptrain.convert.fit.encoder_decoder import fit_encoder_decoder
 from uptrain.convert.fit.job import Fitted, fit
 from uptrain.convert.pooling import pooled_tensors
 from uptrain.data.generated import require_writer
-from uptrain.data.sources import data_identity, documents
+from uptrain.data.identity import data_identity
+from uptrain.data.seen import Seen
+from uptrain.data.sources import documents
 from uptrain.errors import UserError
 from uptrain.families import family_of
 from uptrain.families.host import RawConfig
 from uptrain.runtime.folders import require_disk_space, require_free, staged, working_on
+from uptrain.runtime.hints import command_line, unused_beside
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, ConvertSettings
 from uptrain.settings.gpus import tensor_parallel_sizes
@@ -30,6 +34,8 @@ from uptrain.targets.converter import Converter
 from uptrain.targets.servers import where_it_loads
 
 USABLE_PERPLEXITY_RATIO = 10
+# At least as many tokens as a fit reads of the calibration text.
+CALIBRATION_TOKENS_NOTED = {"quick": 2**17, "default": 2**20, "thorough": 2**25}
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,8 @@ class Conversion:
     """Before and after, in the dtype of the weights."""
     parameters: tuple[int, int]
     held_out_perplexity: tuple[float, float] | None = None
-    writes_text: bool = True
+    data: str | None = SELF
+    """Text that is at hand for uptraining it."""
     options: str = ""
     """The explicit ones that name the shape."""
     linear_source_kl: float | None = None
@@ -71,10 +78,9 @@ class Conversion:
             advice = "Uptrain it to win back more of the original's quality."
         else:
             advice = f"{unusable}: the fit lost most of its quality."
-        model, trained = shlex.quote(str(self.out)), shlex.quote(f"{self.out}-uptrained")
-        data = SELF if self.writes_text else "TEXT"
-        command = f"uptrain train --model {model} --data {data} --tokens 10M --out {trained}"
-        return f"{self.summary()}\n{advice} Next:\n  {command}"
+        options = ("--data", self.data or "TEXT", "--tokens", "10M", "--out", unused_beside(self.out, "uptrained"))
+        next_step = "Next:" if self.data else "Next, with your files or a hub dataset as TEXT:"
+        return f"{self.summary()}\n{advice} {next_step}\n  {command_line('train', '--model', self.out, *options)}"
 
 
 def check_inputs(settings: ConvertSettings, location: Location) -> tuple[Target, Converter]:
@@ -96,25 +102,33 @@ def check_inputs(settings: ConvertSettings, location: Location) -> tuple[Target,
     return target, converter
 
 
-def convert(settings: ConvertSettings) -> Conversion:
-    """Write a checkpoint with a smaller KV cache."""
+def stage_of(settings: ConvertSettings, target: Target, source: Checkpoint) -> Stage:
+    """What the manifest says of a conversion, with content in place of paths."""
+    data = settings.calibration and data_identity(settings.calibration)
+    options = settings.model_dump(mode="json", exclude={"out", "wandb_project"}) | target.options
+    return Stage(command="convert", settings=options | {"model": source.fingerprint, "calibration": data}, data=data)
+
+
+def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None = None) -> Conversion:
+    """Write a checkpoint with a smaller KV cache. `checked` is from a caller that has run `check_inputs`."""
     location = locate(settings.model)
     if settings.out:
         require_free(settings.out)
-    target, converter = check_inputs(settings, location)
+    target, converter = checked or check_inputs(settings, location)
     out = settings.out or Path(f"{Path(location.name).name}-{target.label}")
     require_free(out)
-    config, source = converter.config(), hosted(open_checkpoint(location))
+    stored = open_checkpoint(location)
+    config, source = converter.config(), hosted(stored)
     before, after = Size.of(source.raw_config), Size.of(config)
     _announce(target, converter, settings, before, after)
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config, source.tied), _parameter_count(config, source.tied)
     width = source.dtype.itemsize
-    stage = Stage(
-        command="convert",
-        settings=settings.model_dump(mode="json", exclude={"model", "out", "wandb_project"}) | target.options,
-        data=settings.calibration and data_identity(settings.calibration),
-    )
+    stage, seen = stage_of(settings, target, stored), Seen.by(location.folder)
+    if settings.calibration and settings.calibration != SELF:
+        seen |= Seen.at_start_of(
+            settings.calibration, load_tokenizer(source), CALIBRATION_TOKENS_NOTED[settings.effort]
+        )
 
     with working_on(out, f"convert --method {settings.method}") as work:
         require_disk_space(work, parameters[1] * width)
@@ -122,10 +136,11 @@ def convert(settings: ConvertSettings) -> Conversion:
             config, replacements, stage.results, stage.data_fingerprint = _fitted(source, converter, settings, work)
         else:
             replacements = pooled_tensors(source, converter.family, after.kv_heads, settings)
-        origin = Source(model=location.name, revision=location.revision)
         # A conversion that was never uptrained would make a poor teacher.
         if earlier and earlier.stages[-1].command == "convert":
-            origin = earlier.source
+            origin = handed_on(earlier.source, location.folder)
+        else:
+            origin = as_source(stored)
         manifest = Manifest(source=origin, stages=[*(earlier.stages if earlier else []), stage])
         joined = fused(replacements, family_of(config["model_type"]))
         available = converter.finished(source.tensors | replacements | joined)
@@ -133,14 +148,15 @@ def convert(settings: ConvertSettings) -> Conversion:
             (name, available[name]()) for name in skeleton(parse_config(config)).state_dict() if name in available
         )
         with staged(out, work) as folder:
-            write_checkpoint(folder, config, tensors, location, manifest)
+            write_checkpoint(folder, config, tensors, source, manifest)
+            seen.write_into(folder)
     perplexity = stage.results.get("held_out_perplexity")
     conversion = Conversion(
         out,
         (before.cached_values(1) * width, after.cached_values(1) * width),
         parameters,
         perplexity and (perplexity["before"], perplexity["after"]),
-        writes_text=not converter.family.cross_attention,
+        data=settings.calibration or (None if converter.family.cross_attention else SELF),
         options=str(target),
         linear_source_kl=stage.results.get("held_out_kl_of_linear_source"),
     )
@@ -175,7 +191,8 @@ def _announce(target: Target, converter: Converter, settings: ConvertSettings, b
 def _track(conversion: Conversion, manifest: Manifest, settings: ConvertSettings) -> None:
     from uptrain.report.tracking import tracked_run
 
-    with tracked_run("convert", conversion.out, settings, manifest.lineage) as run:
+    names = {"model": manifest.source.model, "calibration": manifest.stages[-1].data, "out": Path(conversion.out.name)}
+    with tracked_run("convert", conversion.out, settings.model_copy(update=names), manifest.lineage) as run:
         for layer, found in enumerate(manifest.stages[-1].results.get("layers", [])):
             run.log({"layer_error": found["error"]}, step=layer)
         for name, pair in asdict(conversion).items():

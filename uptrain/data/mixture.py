@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from uptrain.data.sources import data_identity
+from uptrain.data.identity import data_identity
 from uptrain.errors import UserError
 
 _WEIGHT = r"\s*=\s*(-?[\d.]+(?:e-?\d+)?)%?\s*"

@@ -1,7 +1,6 @@
 """Turn a DATA argument into a stream of documents."""
 
 import glob
-import hashlib
 import random
 import re
 from collections import deque
@@ -15,37 +14,20 @@ from uptrain.data.records import Document, documents_of
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.folders import LOCK
 from uptrain.runtime.progress import log
-from uptrain.settings import SELF
 
 _HUB_DATASET = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^:]*))?(:(?P<split>[^:]+))?")
 _OPEN_FILES = 32
-_IDENTIFYING_BYTES = 2**30
 
 
 def documents(data: str) -> Iterator[Document]:
     """The documents of DATA, always in the same order. A source that is missing or empty fails at the call."""
-    place, field = _with_field(data)
+    place, field = with_field(data)
     files = local_files(place)
     stream = _interleaved(files, field) if files else _without_empty(_from_hub(place, field))
     first = next(stream, None)
     if first is None:
         raise UserError(f"{data} is empty: it holds no text.")
     return chain([first], stream)
-
-
-def data_identity(data: str) -> str:
-    """Changes when local files do. A corpus can be terabytes, so a file too large to read counts by its date."""
-    place, field = _with_field(data)
-    files = [] if data == SELF else local_files(place)
-    digest = hashlib.sha256((field or "").encode())
-    for file in files:
-        size = file.stat().st_size
-        digest.update(f"{file.name} {size}".encode())
-        with file.open("rb") as stream:
-            digest.update(stream.read(_IDENTIFYING_BYTES // len(files)))
-        if size > _IDENTIFYING_BYTES // len(files):
-            digest.update(str(file.stat().st_mtime_ns).encode())
-    return f"{len(files)} file(s) with digest {digest.hexdigest()[:16]}" if files else data
 
 
 def local_files(data: str) -> list[Path]:
@@ -73,7 +55,7 @@ def local_files(data: str) -> list[Path]:
     return files
 
 
-def _with_field(data: str) -> tuple[str, str | None]:
+def with_field(data: str) -> tuple[str, str | None]:
     """Split DATA#FIELD, unless the sign is part of a path."""
     match = re.fullmatch(r"(.+)#([\w -]+)", data)
     return (match[1], match[2]) if match and not Path(data).expanduser().exists() else (data, None)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from uptrain.data.packed import NO_LABEL, Packed
 from uptrain.data.tokens import Tokens
+from uptrain.runtime.digests import file_digest
 
 FORMAT_VERSION = 1
 
@@ -29,13 +30,20 @@ def write_store(folder: Path, documents: Iterable[Tokens]) -> None:
     (folder / "store.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": digest.hexdigest()}))
 
 
+def is_intact(folder: Path) -> bool:
+    try:
+        return file_digest(folder / "tokens.bin").hex() == TokenStore(folder).fingerprint
+    except (FileNotFoundError, ValueError, KeyError):
+        return False
+
+
 class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.fingerprint: str = json.loads((folder / "store.json").read_text())["sha256"]
-        self._marked = np.memmap(folder / "tokens.bin", dtype="<i4", mode="r")
+        self.marked = np.memmap(folder / "tokens.bin", dtype="<i4", mode="r")
 
     def __len__(self) -> int:
-        return len(self._marked)
+        return len(self.marked)
 
     def shuffled(self, sequence: int, length: int, seed: int) -> Packed:
         """One sequence of an endless stream in which each pass over the store has its own order."""
@@ -46,7 +54,7 @@ class TokenStore:
     def packed(self, starts: Iterable[int], length: int) -> Packed:
         """A sequence that passes the end of the store continues at its start."""
         offsets = np.arange(length + 1)
-        marked = np.asarray(self._marked[(np.array(list(starts))[:, None] + offsets) % len(self)], dtype=np.int64)
+        marked = np.asarray(self.marked[(np.array(list(starts))[:, None] + offsets) % len(self)], dtype=np.int64)
         begins = marked < 0
         ids = np.where(begins, ~marked, marked)
         positions = offsets - np.maximum.accumulate(offsets * begins, axis=1)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,31 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from uptrain.errors import UserError, one_line
-from uptrain.runtime.folders import differences, write_atomically
+from uptrain.runtime.folders import differences, read_json_object, write_atomically
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SAVES_KEPT = 2
 
 
-def claim_work_folder(work: Path, identity: dict[str, Any]) -> None:
-    """Record whose work this is. Saved steps of a different run are neither resumed nor thrown away."""
+def claim_work_folder(work: Path, identity: dict[str, Any], upgraded: Callable[[str], str] = str) -> None:
+    """Record whose work this is. Saved steps of a different run are neither resumed nor thrown away.
+
+    Version 1 differs only in what it calls models and data, which `upgraded` rewrites in the record's text.
+    """
     record = work / "run.json"
     identity = {"format_version": FORMAT_VERSION, **identity}
-    if record.exists() and (changed := differences(json.loads(record.read_text()), identity)):
+    recorded = read_json_object(record) if record.exists() else identity
+    if recorded.get("format_version") == 1:
+        recorded = json.loads(upgraded(json.dumps(recorded))) | {"format_version": FORMAT_VERSION}
+    if changed := differences(recorded, identity):
         if _saves(work):
             raise UserError(
                 f"{work} holds an unfinished run with other settings or data ({'; '.join(changed)}). "
                 "Restore those to resume, or choose another --out, or remove that folder."
             )
-        for earlier_run in ("corpus", "wandb"):
+        for earlier_run in ("corpus", "corpus-new", "corpus-damaged", "seen", "wandb"):
             shutil.rmtree(work / earlier_run, ignore_errors=True)
     write_atomically(record, json.dumps(identity))
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import secrets
 from contextlib import suppress
 from functools import cached_property
@@ -10,10 +9,6 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-
-
-def usual_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "uptrain")
 
 
 def key_of(*parts: object) -> str:

@@ -1,6 +1,7 @@
 """Score a benchmark with lm-eval's own prompts and metrics, question by question."""
 
 import statistics
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -37,6 +38,12 @@ class Benchmark:
         self.sample: dict[str, list[int]] = {}
         for part, number in sorted(questions[n] for n in sets.sample(self.total, settings.limit, settings.seed)):
             self.sample.setdefault(part, []).append(number)
+
+    def texts(self) -> Iterator[str]:
+        """The text fields of the sampled questions."""
+        for part, numbers in self.sample.items():
+            records = self.tasks[part].eval_docs
+            yield from (value for number in numbers for value in records[number].values() if isinstance(value, str))
 
     def limit_answers(self, tokens: int) -> None:
         """The same limit for every model, so that none gets longer to answer."""

@@ -15,6 +15,7 @@ from uptrain.evaluation.recall import Recall
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.solutions import Solutions
 from uptrain.evaluation.subject import Subject, require_same_tokens
+from uptrain.evaluation.unseen import Unseen
 from uptrain.report.comparison import compare, shortfalls
 from uptrain.report.dashboard import log_results
 from uptrain.report.metrics import read_metrics
@@ -28,8 +29,10 @@ from uptrain.settings import SELF, SOLUTION_TASKS, SOLUTIONS, EvalSettings
 
 _TEXT_TASKS = {"perplexity", "kl"}
 
+Sets = tuple[list[Solutions], list[Benchmark]]
 
-def check_inputs(settings: EvalSettings, processes: int = 1) -> tuple[list[Solutions], list[Benchmark]]:
+
+def check_inputs(settings: EvalSettings, processes: int = 1) -> Sets:
     """Fail now for anything but the models that would fail later. Returns the problems and questions, loaded."""
     require_login(settings.wandb_project)
     if settings.backend == "vllm":
@@ -41,10 +44,13 @@ def check_inputs(settings: EvalSettings, processes: int = 1) -> tuple[list[Solut
     return solutions, [Benchmark(name, settings) for name in names if name not in SOLUTION_TASKS]
 
 
-def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_only: bool = False) -> Results | None:
+def evaluate(
+    settings: EvalSettings, labels: list[str] | None = None, gate_last_only: bool = False, checked: Sets | None = None
+) -> Results | None:
     """Score each model, and write results.json, report.html and a W&B run. `labels` name the models in them.
 
-    In a multi-process launch only the first process gets a result.
+    In a multi-process launch only the first process gets a result. `checked` is from a caller that has run
+    `check_inputs`.
     """
     launch = join_processes()
     if launch.is_main:
@@ -57,7 +63,7 @@ def evaluate(settings: EvalSettings, labels: list[str] | None = None, gate_last_
         leave_processes()
         return None
 
-    solutions, benchmarks = check_inputs(settings, launch.processes)
+    solutions, benchmarks = checked or check_inputs(settings, launch.processes)
     if solutions:
         require_same_tokens(subjects, SOLUTIONS)
     with working_on(settings.out) as work:
@@ -88,7 +94,12 @@ def _scored(
     context = min(subject.max_length for subject in subjects)
     for benchmark in benchmarks:
         benchmark.limit_answers(min(context // 2, settings.answer_tokens or context))  # Prompts need the other half.
-    text = TextScorer(settings, subjects) if _TEXT_TASKS & set(settings.tasks) else None
+    unseen = Unseen(subjects)
+    for each in solutions:
+        unseen.require_new(each.name, map("".join, each.problems))
+    for benchmark in benchmarks:
+        unseen.require_new(benchmark.name, benchmark.texts())
+    text = TextScorer(settings, subjects, unseen) if _TEXT_TASKS & set(settings.tasks) else None
     recall = [Recall(settings, subjects[0].tokenizer, context)] if "recall" in settings.tasks else []
     tests: list[Recall | Benchmark] = [*recall, *benchmarks]
     models = []

@@ -7,15 +7,15 @@ import numpy as np
 from torch.nn import functional
 
 from uptrain.checkpoint.loading import load_model
-from uptrain.checkpoint.manifest import read_manifest
 from uptrain.data.generated import generate_documents
-from uptrain.data.sources import data_identity, documents
+from uptrain.data.sources import documents
 from uptrain.data.spans import SpanCorruption
 from uptrain.data.tokens import hold_out, rendered, tokenised
 from uptrain.errors import UserError
 from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.subject import Subject, require_same_tokens
+from uptrain.evaluation.unseen import Unseen, was_learned_from
 from uptrain.report.results import Score, Window
 from uptrain.runtime.hardware import inference_dtype
 from uptrain.runtime.progress import progress_bar
@@ -29,13 +29,15 @@ _CHARACTERS_PER_TOKEN = 16
 class TextScorer:
     """Both figures come from one pass over each window."""
 
-    def __init__(self, settings: EvalSettings, subjects: list[Subject]) -> None:
+    def __init__(self, settings: EvalSettings, subjects: list[Subject], unseen: Unseen) -> None:
         self.tasks, self.first = settings.tasks, subjects[0]
         require_same_tokens(subjects, "perplexity or kl")
         config = self.first.checkpoint.config
         corruption = SpanCorruption(self.first.tokenizer, config) if config.is_encoder_decoder else None
         length = min(WINDOW, *(subject.max_length for subject in subjects))
         texts, self.text_name = _texts(settings, subjects, length)
+        if settings.text != SELF:
+            texts[0], self.text_name = unseen.part_of(texts[0], self.text_name)
         self.text_name += ", under span corruption" if corruption else ""
         self.windows = [
             Passage.of(ids[start : start + length], corruption)
@@ -93,9 +95,7 @@ def _texts(settings: EvalSettings, subjects: list[Subject], length: int) -> tupl
         return first.remembered(
             partial(_written_by, first, *size), "text", size
         ), "fresh text written by the first model"
-    manifests = [read_manifest(subject.checkpoint.location.folder) for subject in subjects]
-    seen = {source for each in manifests if each for stage in each.stages for source in stage.data_sources}
-    if data_identity(settings.text) in seen:
+    if was_learned_from(settings.text, subjects):
         held_out = hold_out(tokenised(documents(settings.text), tokenizer), settings.text).held_out
         return [tokenizer.decode(np.concatenate(held_out))], f"the held-out part of {settings.text}"
     text = ""

@@ -1,6 +1,7 @@
 """The test sets, from the hub or from a folder that holds them in their original formats."""
 
 import csv
+import hashlib
 import random
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,24 @@ import datasets
 
 from uptrain.data.files import read_lines, read_records
 from uptrain.errors import UserError, one_line
+from uptrain.runtime.digests import file_digest
 
 Rows = list[dict[str, Any]]
 Splits = dict[str, Rows]
 
+_FOLDERS = ("mmlu", "gsm8k", "humaneval", "wikitext2")
 _MMLU_LETTERS = ["A", "B", "C", "D"]
 
 
 def sample(total: int, limit: int | None, seed: int) -> list[int]:
     """The numbers of the questions to ask, in order."""
     return sorted(random.Random(seed).sample(range(total), min(limit or total, total)))
+
+
+def identity_of(folder: Path) -> str:
+    """Changes with the content of any set in it."""
+    files = sorted(file for name in _FOLDERS for file in folder.glob(f"{name}/**/[!.]*") if file.is_file())
+    return hashlib.sha256(b"".join(map(file_digest, files))).hexdigest()[:16]
 
 
 def mmlu(folder: Path | None) -> dict[str, Splits]:

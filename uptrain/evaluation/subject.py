@@ -16,8 +16,9 @@ from uptrain.checkpoint.loading import load_model, load_tokenizer
 from uptrain.checkpoint.manifest import library_versions
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.errors import UserError
-from uptrain.evaluation.answer_cache import AnswerCache, key_of, usual_cache_dir
+from uptrain.evaluation.answer_cache import AnswerCache, key_of
 from uptrain.evaluation.backends import Continuation, Harness, loss_of, vllm_backend
+from uptrain.runtime.folders import user_cache
 from uptrain.runtime.hardware import device_name, scoring_dtype
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import progress_bar
@@ -45,7 +46,7 @@ class Subject(LM):
         settings, device = self.settings, self.launch.device
         versions = library_versions("lm_eval", "tokenizers", *["vllm"] * (settings.backend == "vllm"))
         hardware = device.type if device.type == "cpu" else device_name(device)
-        root = settings.cache_dir or usual_cache_dir()
+        root = settings.cache_dir or user_cache()
         return AnswerCache(root, self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions)
 
     @cached_property

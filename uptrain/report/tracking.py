@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -57,6 +58,15 @@ def tracked_run(job: str, folder: Path, settings: Tracked, group: str | None) ->
     finally:
         with _never_fatal():
             run.finish(exit_code=status)
+            _remove_logs(folder / "wandb")
+
+
+def _remove_logs(folder: Path) -> None:
+    """They are full of local paths, the folder may be a checkpoint's, and `wandb sync` doesn't need them."""
+    for link in folder.glob("debug*.log"):
+        link.unlink()
+    for logs in folder.glob("*run-*/logs"):
+        shutil.rmtree(logs)
 
 
 def log_step(run: wandb.Run, metrics: dict[str, float]) -> None:

@@ -17,6 +17,10 @@ LOCK = "uptrain.lock"
 _UNFINISHED = {"train": "run.json", "convert --method fit": "fit-*"}
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "uptrain")
+
+
 def is_occupied(folder: Path) -> bool:
     return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
 

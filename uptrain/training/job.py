@@ -1,7 +1,7 @@
 """`uptrain train`."""
 
+import json
 import os
-import shlex
 import shutil
 import time
 from collections import deque
@@ -16,11 +16,14 @@ from transformers import PreTrainedConfig
 from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
-from uptrain.checkpoint.manifest import Manifest, Source, Stage, read_manifest
+from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
+from uptrain.checkpoint.origin import as_source, find_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.data.generated import require_writer
+from uptrain.data.identity import with_present_identities
 from uptrain.data.mixture import Mixture
+from uptrain.data.seen import Seen
 from uptrain.data.sources import documents
 from uptrain.data.spans import SpanCorruption
 from uptrain.engine.attention import kernel_name
@@ -35,11 +38,13 @@ from uptrain.errors import UserError
 from uptrain.report.metrics import METRICS, read_metrics
 from uptrain.report.tracking import log_step, require_login, tracked_run
 from uptrain.runtime.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
+from uptrain.runtime.hints import command_line, unused_beside
 from uptrain.runtime.launch import Launch, join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
 from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
+from uptrain.training.stores import Stores
 
 _SECONDS_TO_SEE_THE_FOLDER = 90
 
@@ -48,13 +53,16 @@ _SECONDS_TO_SEE_THE_FOLDER = 90
 class Training:
     out: Path
     manifest: Manifest
+    baseline: str
+    """What to compare it with: its teacher, or else the model that it started from."""
+    text: str
+    """Some of its data, which is sure to be at hand where the test sets may not be."""
 
     def __str__(self) -> str:
         stage = self.manifest.stages[-1]
         before, after = (stage.results["held_out_perplexity"][when] for when in ("before", "after"))
-        command = shlex.join(
-            ["uptrain", "eval", self.manifest.source.model, str(self.out), "--out", f"{self.out}-eval"]
-        )
+        options = ("--tasks", "perplexity,kl", "--text", self.text, "--out", unused_beside(self.out, "eval"))
+        command = command_line("eval", self.baseline, self.out, *options)
         worse = " It got worse: train again with more --tokens or a lower --learning-rate." * (after > before)
         return (
             f"{self.out} is trained on {stage.results['tokens']:,} tokens.\n"
@@ -75,17 +83,40 @@ def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> Schedule:
     return schedule
 
 
-def train(settings: TrainSettings) -> Training | None:
-    """Uptrain a checkpoint, or resume doing so. In a multi-process launch only the first process gets a result."""
+def train(settings: TrainSettings, checked: bool = False) -> Training | None:
+    """Uptrain a checkpoint, or resume doing so. In a multi-process launch only the first process gets a result.
+
+    `checked` is from a caller that has run `check_inputs`.
+    """
     launch = join_processes()
-    job = _Job(settings, launch)
-    manifest = job.finished() or job.run()
+    job = _Job(settings, launch, checked)
+    if manifest := job.finished():
+        log.info("This run has already finished.")
+    else:
+        manifest = job.run()
     leave_processes()
-    return Training(settings.out, manifest) if manifest and launch.is_main else None
+    if not (manifest and launch.is_main):
+        return None
+    baseline = (job.source or job.student).location
+    name = f"{baseline.name}@{baseline.revision}" if baseline.revision else baseline.name
+    return Training(settings.out, manifest, name, job.mixture.sources[0])
+
+
+def is_finished(settings: TrainSettings) -> bool:
+    """Whether `settings.out` holds the result of just this run, whose inputs the caller has checked."""
+    return _Job(settings, join_processes(), checked=True).finished() is not None
+
+
+class _NotedCorpus(Corpus):
+    stores: Stores
+
+    def discard_before(self, step: int) -> None:
+        self.stores.note_text()
+        super().discard_before(step)
 
 
 class _Job:
-    def __init__(self, settings: TrainSettings, launch: Launch) -> None:
+    def __init__(self, settings: TrainSettings, launch: Launch, checked: bool) -> None:
         self.settings, self.launch, self.work = settings, launch, work_folder_of(settings.out)
         location = locate(settings.model)
         self.earlier = read_manifest(location.folder)
@@ -95,10 +126,13 @@ class _Job:
                 f"{settings.model} is of a family without grouped heads. Run `uptrain convert` on it first."
             )
         units_of(self.student.config)
+        self.seen_before = Seen.by(location.folder)
         self.tokenizer = load_tokenizer(self.student)
         self.mixture = Mixture.of(settings.data)
+        self.stores = Stores(self.work, self.mixture, self.tokenizer)
         self.source = self._source() if settings.loss == "distill" or SELF in self.mixture.sources else None
-        self.schedule = check_inputs(settings, self.student.config)
+        config = self.student.config
+        self.schedule = Schedule.of(settings, context_of(config)) if checked else check_inputs(settings, config)
         self.identity: dict[str, Any] = asdict(self.schedule) | {
             "model": self.student.fingerprint,
             "teacher": self.source and self.source.fingerprint,
@@ -113,17 +147,18 @@ class _Job:
         manifest = read_manifest(self.settings.out)
         if not manifest or manifest.stages[-1].command != "train":
             return None
-        if differences(manifest.stages[-1].settings, self.identity):
-            return None
-        log.info("This run has already finished.")
-        return manifest
+        recorded = manifest.stages[-1].settings
+        if differences(recorded, self.identity):
+            recorded = json.loads(self._upgraded(json.dumps(recorded)))
+        return None if differences(recorded, self.identity) else manifest
 
     def run(self) -> Manifest | None:
         require_free(self.settings.out)
         with ExitStack() as locked:
             if self.launch.is_main:
                 locked.enter_context(working_on(self.settings.out, "train"))
-                claim_work_folder(self.work, self.identity)
+                claim_work_folder(self.work, self.identity, self._upgraded)
+                self.stores.set_aside_if_damaged()
             if self._shares_no_folder():
                 raise UserError(f"Some processes can't see {self.work}. Put --out on a file system that all share.")
             corpus = self._corpus()
@@ -133,16 +168,28 @@ class _Job:
                 deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
                 return None
             self._require_room_to_save(trainer)
-            tracking = tracked_run("train", self.work, self.settings, self.earlier.lineage if self.earlier else None)
+            lineage = self.earlier.lineage if self.earlier else None
+            tracking = tracked_run("train", self.work, self._settings_without_paths(), lineage)
             with corpus.streaming(self.tokenizer), tracking as run:
                 Loop(trainer, self.work, partial(log_step, run)).run()
             return self._export(trainer, corpus)
+
+    def _upgraded(self, record: str) -> str:
+        return with_present_identities(record, self.mixture.sources, filter(None, [self.student, self.source]))
+
+    def _settings_without_paths(self) -> TrainSettings:
+        """For W&B, whose files go into the checkpoint."""
+        names = {"model": self.student.location.public_name, "out": Path(self.settings.out.name)}
+        names |= {"teacher": self.source and self.source.location.public_name, "data": self.identity["data"]}
+        return self.settings.model_copy(update=names)
 
     def _source(self) -> Checkpoint:
         """The model to learn from, or to generate text with."""
         settings = self.settings
         if settings.teacher:
             source = open_checkpoint(locate(settings.teacher))
+            if self.earlier and self.earlier.source.fingerprint not in (None, source.fingerprint):
+                log.warning("The teacher %s differs from the source of %s.", settings.teacher, settings.model)
         elif self.earlier is None:
             raise UserError(
                 f"{settings.model} has no uptrain.json to name its source. "
@@ -150,7 +197,7 @@ class _Job:
             )
         else:
             try:
-                source = open_checkpoint(locate(self.earlier.source.model, self.earlier.source.revision))
+                source = find_source(self.earlier.source, self.student.location.folder)
             except UserError as error:
                 raise UserError(f"The source model is needed; name it with --teacher. {error}") from None
         hosted_config(source.raw_config)
@@ -172,13 +219,17 @@ class _Job:
         folder, seed = self.work / "corpus", self.settings.seed
         if self.launch.is_main and not folder.exists():
             require_disk_space(self.work, self.student.size + corpus_bytes(self.mixture, self.schedule))
-            write_corpus(folder, self.mixture, self.schedule, seed, self.tokenizer, self.source)
+            self.stores.write(
+                lambda new: write_corpus(new, self.mixture, self.schedule, seed, self.tokenizer, self.source)
+            )
         # Writing `self` can take longer than the processes would wait at a barrier.
         while not folder.exists():
             time.sleep(0.2)
         config = self.student.config
         corruption = SpanCorruption(self.tokenizer, config) if config.is_encoder_decoder else None
-        return Corpus(folder, self.mixture, self.schedule, seed, corruption)
+        corpus = _NotedCorpus(folder, self.mixture, self.schedule, seed, corruption)
+        corpus.stores = self.stores
+        return corpus
 
     def _trainer(self, corpus: Corpus) -> Trainer:
         launch, schedule = self.launch, self.schedule
@@ -209,16 +260,16 @@ class _Job:
             data_fingerprint=corpus.fingerprint,
             results=_results(self.work),
         )
-        earlier, student, origin = self.earlier, self.student, (self.source or self.student).location
-        manifest = Manifest(
-            source=earlier.source
-            if earlier and not self.source
-            else Source(model=origin.name, revision=origin.revision),
-            stages=[*(earlier.stages if earlier else []), stage],
-        )
+        earlier, student = self.earlier, self.student
+        if earlier and not self.source:
+            origin = handed_on(earlier.source, student.location.folder)
+        else:
+            origin = as_source(self.source or student)
+        manifest = Manifest(source=origin, stages=[*(earlier.stages if earlier else []), stage])
         with staged(self.settings.out, self.work) as folder:
             tensors = trained_tensors(trainer.pair.student, student)
-            write_checkpoint(folder, student.raw_config, tensors, student.location, manifest)
+            write_checkpoint(folder, student.raw_config, tensors, student, manifest)
+            (self.seen_before | self.stores.seen()).write_into(folder)
             shutil.copyfile(self.work / METRICS, folder / METRICS)
             shutil.copytree(self.work / "wandb", folder / "wandb", symlinks=True)
         return manifest
