@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import datasets
 import pytest
 
 from tests import tiny
@@ -14,7 +15,7 @@ from uptrain.settings.yaml_files import shipped
 
 
 def hub_dataset(name):
-    return [{"text": text} for text in tiny.sentences(100, seed=name)]
+    return datasets.Dataset.from_dict({"text": tiny.sentences(100, seed=name)}).to_iterable_dataset()
 
 
 def recipe(tmp_path, text):
@@ -54,7 +55,17 @@ def test_flags_beat_the_recipe_and_cancel_what_contradicts_them(tmp_path):
         ("seed: 1\nseed: 2", "set twice"),
         ("convert: [", "not valid YAML"),
         ("convert: 4", "key: value"),
+        ("out: [a, b]", "one folder's name"),
+        ("model: &a [*a]", "aliases expand"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases expand"),
+        (
+            "a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
+            "aliases expand",
+        ),
+        ("model: " + "[" * 5000, "nested too deeply"),
+        ("#" * 300_000, "too large"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_bad_recipes_name_their_cause(text, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
@@ -87,3 +98,58 @@ def test_a_suite_beats_the_recipe_and_flags_beat_the_suite(name, tmp_path):
     loaded = recipe(tmp_path, "model: m\neval: {tasks: gsm8k}")
     settings = loaded.settings(EvalSettings, {"suite": name, "windows": "3"})
     assert (settings.tasks[:2], settings.windows) == (["perplexity", "kl"], 3)
+
+
+@pytest.mark.parametrize("name", ["0101", "1.10", "1e3", "no", "2024-01-02", "1:30"])
+def test_a_name_stays_as_it_is_written(name, tmp_path):
+    loaded = recipe(tmp_path, f"model: {name}\nout: {name}\nseed: 010\nconvert: {{groups: 010}}")
+    settings = loaded.settings(ConvertSettings)
+    assert (settings.model, str(settings.out), settings.seed, settings.groups) == (name, f"{name}/converted", 10, 10)
+
+
+CLEAN = "seed: 3\ntrain:\n  tokens: 5000\n  compile: true\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("  ", "\t").encode(),
+        CLEAN.replace(" ", "\xa0").encode(),
+        CLEAN.replace("5000", "5,000").replace("true", "yes").encode(),
+        f"```yaml\n{CLEAN}```".encode(),
+        f"{CLEAN}  seed:\n  loss:\n".encode(),
+    ],
+    ids=["utf-16", "tabs", "no-break spaces", "spellings", "fence", "blank values"],
+)
+def test_recipes_as_people_save_them(content, tmp_path):
+    clean = recipe(tmp_path, CLEAN).settings(TrainSettings)
+    (tmp_path / "uptrain.yaml").write_bytes(content)
+    assert load_recipe().settings(TrainSettings) == clean and (clean.tokens, clean.compile) == (5000, True)
+
+
+def test_k_is_1024_in_every_length_and_the_help_says_where(capsys):
+    settings = TrainSettings(model="m", out="o", tokens="32k", seq_len="1.5k", batch_tokens="3M")
+    assert (settings.tokens, settings.seq_len, settings.batch_tokens) == (32_000, 1536, 3 * 2**20)
+    with pytest.raises(SystemExit):
+        main(["run", "--help"])
+    flags = [" ".join(text.split()) for text in capsys.readouterr().out.split("\n  --")]
+    assert {text.split()[0] for text in flags if "1k is 1,024" in text} == {
+        *("context", "seq-len", "batch-tokens", "micro-batch-tokens", "answer-tokens", "recall-lengths")
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train --model m --out o --tokens 1T --batch-tokens 1T", "--batch-tokens is '1T'"),
+        ("train --model m --out o --tokens 100.000", "100 or 100000"),
+        ("eval m --out o --windows 1e12", "--windows is '1e12'"),
+        ("convert m --latent 1e9", "less than or equal to 65536"),
+        ("bench m --contexts 1e12", "--contexts is '1e12'"),
+        ("plan m --gpu-memory 1e308", "--gpu-memory is"),
+    ],
+)
+def test_absurd_or_doubtful_sizes_are_refused(line, cause, capsys):
+    assert main(line.split()) == 1
+    assert cause in capsys.readouterr().err

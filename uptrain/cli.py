@@ -1,16 +1,19 @@
 """The `uptrain` command. Heavy imports wait until the settings are known to be valid."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
+from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
 
 from uptrain.errors import Terminated, UserError, one_line
 from uptrain.recipe import COMMANDS, DEFAULT_RECIPE, STAGES, Recipe, load_recipe
 from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, ExportSettings, PlanSettings, TrainSettings
+from uptrain.settings.numbers import parse_length
 
 _GATE_FAILED = 3
 _SUMMARIES = {
@@ -25,6 +28,8 @@ _SUMMARIES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal can't show must not cost a result.
     flags = vars(_parser().parse_args(arguments))
     as_json = flags.pop("json", False)
     try:
@@ -135,5 +140,13 @@ def _add_flag(parser: argparse._ActionsContainer, key: str, field: FieldInfo) ->
         return
     if isinstance(field.default, str | int | float):
         description += f" (default: {field.default})"
+    if _is_a_length(field.rebuild_annotation()):
+        description += " Here 1k is 1,024 tokens."
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
     parser.add_argument(flag, metavar="|".join(choices) if choices else None, help=description)
+
+
+def _is_a_length(annotation: Any) -> bool:
+    if isinstance(annotation, BeforeValidator):
+        return annotation.func is parse_length
+    return any(map(_is_a_length, get_args(annotation)))

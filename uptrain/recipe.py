@@ -1,6 +1,7 @@
 """Recipes: every stage's settings in one YAML file, which flags override."""
 
 import difflib
+import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from uptrain.settings import (
     Settings,
     TrainSettings,
 )
-from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped
+from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
 S = TypeVar("S", bound=Settings)
 
@@ -65,7 +66,7 @@ class Recipe:
         return Path(str(self.content.get("out") or f"runs/{self.name}")).expanduser()
 
     def section(self, stage: str) -> dict[str, Any]:
-        return self.content.get(stage) or {}
+        return without_blanks(self.content.get(stage) or {})
 
     def with_places(self, model: str | Path | None, out: str | Path | None) -> "Recipe":
         """The same recipe for another source model, or writing everything under another folder."""
@@ -106,6 +107,8 @@ def load_recipe(name: str | Path | None = None) -> Recipe:
     _check_keys(content, [*_SHARED_KEYS, *COMMANDS], str(path))
     for stage, schema in COMMANDS.items():
         _check_keys(content.get(stage) or {}, list(schema.model_fields), f"the {stage} section of {path}")
+    if not isinstance(content.get("out") or "", str):
+        raise UserError(f"out in {path} must be one folder's name.")
     return Recipe(content, path.stem)
 
 
@@ -131,4 +134,4 @@ def _describe(problem: Any, stage: str) -> str:
     option = "MODEL" if key == "models" or (key == "model" and stage != "train") else f"--{key.replace('_', '-')}"
     if problem["type"] == "missing":
         return f"{option} is required"
-    return f"{option} is {problem['input']!r}: {message[0].lower()}{message[1:]}"
+    return f"{option} is {reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"

@@ -11,6 +11,7 @@ import pytest
 import zstandard
 
 from tests import tiny
+from uptrain.data.faults import Skipped
 from uptrain.data.identity import data_identity
 from uptrain.data.records import Chat
 from uptrain.data.sources import documents
@@ -37,6 +38,11 @@ TABLE = ("id,text\n" + "".join(f'1,"{text}"\n' for text in TEXTS)).encode()
         ("My data [1].JSONL", LINES.rstrip()),
         ("windows.jsonl", b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n")),
         ("array.json", json.dumps([{"text": text} for text in TEXTS], indent=1).encode()),
+        ("powershell.jsonl", LINES.decode().encode("utf-16")),
+        ("pasted.jsonl", b"```json\n// Notes\n" + LINES.replace(b"}", b",},") + b"```"),
+        ("pasted.json", b"// Notes\n[" + LINES.replace(b"}", b"},") + b"]"),
+        ("titled.csv", b"sep=;\nA report, by us;\n\n" + TABLE.replace(b",", b";")),
+        ("pasted.csv", b"```csv\n" + TABLE.replace(b",", b", ") + b"```"),
         ("gaps.jsonl", b'{"text": null}\n{"text": " "}\n' + LINES),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -69,8 +75,9 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
     ("name", "content", "cause"),
     [
         ("a.txt", b" \n", "is empty"),
-        ("a.txt", "text".encode("utf-16"), "not UTF-8"),
-        ("a.txt", "café".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "tea\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.jsonl", b'{"text": ' + b"[" * 5000, "nesting too deep"),
+        ("a.csv", b"text,text\na,b", 'two columns are called "text"'),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
         ("a.jsonl", b'{"id": "1", "story": "a"}', 'line 1: each record needs one "text" field, but it has id, story'),
         ("a.jsonl", b'{"body": "a", "code": "b"}', "DATA#FIELD"),
@@ -199,3 +206,60 @@ def test_any_field_can_be_named(tmp_path):
     tiny.write_jsonl(tmp_path / "C#/a.jsonl", [{"text": "one", "story": "two"}])
     assert [list(documents(data)) for data in ("C#", "C#/a.jsonl#story")] == [["one"], ["two"]]
     assert data_identity("C#/a.jsonl") != data_identity("C#/a.jsonl#story")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n{"text": "b"}', "line 2"),
+        ("a.jsonl", b'{"id": 1}\n{"text": "a"}\n{"text": "b"}', "line 1"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}\n{"text": "b"}', "line 2"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "' + b"long " * 30 + b'"}\n{"text": "b"}', "line 2"),
+        ("a.json", b'[{"text": "a"},\n5,\n{"text": "b"}]', "item 2"),
+        ("a.csv", b"id,text\n1,a\n2,one,two\n3,b", "line 3"),
+        ("a.csv", b'id,text\n1,a\n2,"one"two\n3,b', "line 3"),
+    ],
+)
+def test_reading_can_go_on_past_a_fault_and_names_it_once(name, content, place, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("uptrain.data.lines.MAX_LINE_CHARACTERS", 50)
+    (tmp_path / name).write_bytes(content)
+    assert list(documents(name, Skipped(name))) == ["a", "b"]
+    assert len(caplog.messages) == 1 and f"{name}, {place}:" in caplog.text
+
+
+def test_a_damaged_file_or_shard_costs_only_itself(tmp_path, caplog, monkeypatch):
+    import datasets
+
+    files = [tiny.write_jsonl(tmp_path / f"data/{name}.jsonl", [{"text": name}]) for name in "abc"]
+    files[1].write_text("{broken")
+    (tmp_path / "data/d.parquet").write_bytes(b"PAR1")
+    assert sorted(documents("data", Skipped("data"))) == ["a", "c"] and "d.parquet can't be read" in caplog.text
+    dataset = datasets.load_dataset("json", data_files=list(map(str, files)), split="train", streaming=True)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
+    assert list(documents("owner/corpus", Skipped("owner/corpus"))) == ["a", "c"] and "shard 2" in caplog.text
+    with pytest.raises(UserError, match="shard 2"):
+        list(documents("owner/corpus"))
+
+
+def test_no_data_file_in_a_folder_is_passed_over(tmp_path):
+    tiny.write_jsonl(tmp_path / "data/license.jsonl", [{"text": "a"}])
+    assert list(documents("data")) == ["a"]
+    (tmp_path / "data/b.jsonl").symlink_to("elsewhere")
+    with pytest.raises(UserError, match=r"b\.jsonl is a link"):
+        documents("data")
+
+
+@pytest.mark.parametrize(
+    ("on_system", "text"),
+    [
+        ("[{{ m.content }}]", "[Be brief.]<Hi>"),
+        ("", "<Be brief.\n\nHi>"),
+        ("{{ raise_exception('No') }}", "<Be brief.\n\nHi>"),
+    ],
+)
+def test_a_system_turn_reaches_the_model_whatever_the_template_does_with_it(on_system, text):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    turn = "{% if m.role == 'system' %}" + on_system + "{% else %}<{{ m.content }}>{% endif %}"
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
+    (ids,) = tokenised([Chat([{"role": "system", "content": "Be brief."}, HELLO[0]])], tokenizer)
+    assert tokenizer.decode(ids) == text

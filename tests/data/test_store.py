@@ -34,7 +34,7 @@ def test_each_epoch_covers_the_store_once_in_its_own_order(tmp_path):
 def test_generated_text_follows_the_models_uncached_predictions(family, monkeypatch):
     monkeypatch.setattr("uptrain.data.generated.sample", lambda logits, _: logits.argmax(-1))
     model = tiny.model(family)
-    ids = torch.from_numpy(next(generate_documents(model, tiny.tokenizer(), 1200, 40, "training"))).long()
+    ids = torch.from_numpy(next(generate_documents(model, tiny.tokenizer(), 80, 40, "training"))).long()
     assert len(ids) == 40
     assert torch.equal(model(ids[None]).logits[0, :-1, : len(tiny.tokenizer())].argmax(-1), ids[1:])
 

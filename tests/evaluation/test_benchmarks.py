@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests import tiny
 from uptrain.errors import UserError
+from uptrain.evaluation import sets
 from uptrain.evaluation.backends import Harness
 from uptrain.evaluation.benchmarks import Benchmark
 from uptrain.evaluation.recall import DEPTHS, Recall
@@ -151,8 +152,8 @@ def test_a_task_that_runs_code_outside_the_sandbox_is_refused(tmp_path):
 
 
 def read_the_code(prompt):
-    key = re.search(r"for (\w+) is$", prompt)[1]
-    found = re.search(rf"for {key} is (\d+)", prompt)
+    key = re.search(r"(\w+) code is$", prompt)[1]
+    found = re.search(rf"The {key} code is (\d+)", prompt)
     return f" {found[1]}." if found else " none"
 
 
@@ -162,6 +163,30 @@ def test_recall_fills_each_length_and_puts_the_fact_at_each_depth():
     assert {question.length for question in recall.questions.values()} == {600, 1000}
     for question in recall.questions.values():
         assert 0.85 * question.length < len(tiny.tokenizer()(question.prompt).input_ids) <= question.length - 8
-        assert question.prompt.index(question.code) / len(question.prompt) == pytest.approx(question.depth, abs=0.12)
+        assert question.prompt.index(question.code) / len(question.prompt) == pytest.approx(question.depth, abs=0.14)
     short_sighted = recall.score(Scripted(lambda prompt: read_the_code(prompt[len(prompt) * 5 // 8 :])))
     assert {answer.depth for answer in short_sighted.answers if answer.correct} == set(DEPTHS[-2:])
+
+
+@pytest.mark.parametrize("place", [0, 1, 7, -1])
+def test_copying_a_code_from_a_fixed_place_scores_only_chance(place):
+    recall = Recall(EvalSettings(models=["m"], out="o", recall_lengths="1k,2k,3k"), tiny.tokenizer(), context=4096)
+    score = recall.score(Scripted(lambda prompt: re.findall(r"\d+", prompt)[place]))
+    stated = [len(set(re.findall(r"\d+", question.prompt))) for question in recall.questions.values()]
+    assert score.chance == pytest.approx(sum(1 / count for count in stated) / 60) and score.chance < 0.02
+    assert score.value < 0.1
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace('",', '";').replace(",x,y,z,", ";x;y;z;"),
+        lambda text: text.replace('",', '", ').replace(",x,y,z,", ", x, y, z, "),
+        lambda text: "Anatomy\n\nquestion,A,B,C,D,answer,\n" + text.replace("\n", ",\n"),
+    ],
+    ids=["semicolons", "spaces", "title, header and empty column"],
+)
+def test_mmlu_as_spreadsheets_save_it(resave, data_dir):
+    clean, file = sets.mmlu(data_dir), data_dir / "mmlu/test/anatomy_test.csv"
+    file.write_text(resave(file.read_text()))
+    assert sets.mmlu(data_dir) == clean

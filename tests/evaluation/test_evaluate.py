@@ -164,3 +164,19 @@ def test_a_missing_set_fails_before_any_scoring(source, data_dir, tmp_path):
     with pytest.raises(UserError, match=r"lacks .*train\.jsonl"):
         evaluate(EvalSettings(models=[source], out="eval", data_dir=data_dir))
     assert not list(tmp_path.glob("eval*"))
+
+
+def test_each_window_starts_with_bos_if_the_tokenizer_adds_it_and_only_once(tmp_path):
+    model, text = tiny.save(tiny.model(), tmp_path / "model", bos=True), " ".join(tiny.sentences(30))
+    (tmp_path / "plain.txt").write_text(text)
+    (tmp_path / "marked.txt").write_text(f"<|endoftext|>{text}")
+    rows = torch.nn.functional.pad(torch.tensor(tiny.tokenizer()(text).input_ids[: 3 * 63]).view(3, 63), (1, 0))
+    expected = tiny.load(model)(rows, labels=rows).loss.exp().item()
+    for name in ("plain", "marked"):
+        assert perplexities(model, out=name, text=f"{name}.txt") == pytest.approx([expected], rel=1e-4)
+
+
+def test_recall_is_reported_at_the_length_that_was_run_and_with_its_chance(source):
+    results = evaluate(EvalSettings(models=[source], out="eval", tasks="recall", recall_lengths="4k", limit=2))
+    assert results.settings["recall_lengths"] == [64]
+    assert all(words in str(results) for words in ("prompts of 64 tokens", "chance is", "2 of the problems were cut"))

@@ -91,3 +91,8 @@ def test_a_score_at_chance_is_called_so_and_passes_no_gate(right, chance, words)
     results = compared(marks, marks, chance=chance)
     assert words in str(results) and "keeps" not in str(results)
     assert "can't be judged" in shortfalls(results.models[1:], 0.5)[0]
+
+
+def test_a_large_loss_on_few_questions_is_never_called_noise():
+    text = str(compared([1, 1, 0, 0], [0, 0, 0, 0], chance=0))
+    assert "keeps 0% of MMLU (too few samples to be sure)" in text and "within noise" not in text

@@ -99,7 +99,8 @@ def test_the_size_is_that_of_the_cache_that_transformers_builds(family):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma", "gpt2", "gpt_neox", "falcon", "mixtral", "qwen2_moe", "deepseek_v3"]
+    "family",
+    ["llama", "gemma", "gemma2", "persimmon", "gpt2", "gpt_neox", "falcon", "mixtral", "qwen2_moe", "deepseek_v3"],
 )
 def test_the_parameter_count_is_within_a_percent(family):
     config = AutoConfig.for_model(family)
@@ -116,8 +117,12 @@ def test_a_latent_cache_is_sized_but_not_offered_for_conversion(tmp_path):
 @pytest.mark.parametrize(
     ("config", "flags", "cause"),
     [
-        ({"model_type": "mine"}, [], "no attention model"),
+        (LLAMA_2 | {"model_type": "mine", "n_head_kv": 8}, [], "does not know the model type"),
         (LLAMA_2 | {"num_key_value_heads": "8"}, [], "num_key_value_heads in config.json"),
+        (LLAMA_2 | {"model_type": "llava", "num_hidden_layers": 40}, [], "reads it as a llava model with 32"),
+        (LLAMA_2 | {"num_hidden_layers": 10**12}, [], "the limit is 4,096"),
+        ({"model_type": "llava", "text_config": LLAMA_2 | {"num_hidden_layers": 10**9}}, [], "the limit is 4,096"),
+        ({"model_type": "mimo_v2_flash"}, [], "cache other sizes than its heads imply"),
         (LLAMA_2, ["--gpu", "tpu"], "--gpu-memory"),
     ],
 )
@@ -125,3 +130,8 @@ def test_bad_input_names_its_cause(config, flags, cause, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["plan", ".", *flags]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_the_first_qwen_counts_its_gate_in_its_width():
+    size = Size.of(LLAMA_2 | {"model_type": "qwen", "intermediate_size": 22016, "vocab_size": 151936})
+    assert size.parameters == pytest.approx(7.72e9, rel=0.001)

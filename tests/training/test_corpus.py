@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import pytest
+from transformers import AutoConfig
 
 from tests import tiny
 from tests.training.runs import interrupt, run
@@ -10,6 +11,7 @@ from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
 from uptrain.training.corpus import Corpus, write_corpus
+from uptrain.training.job import check_inputs
 
 
 def text_file(file, texts):
@@ -64,10 +66,12 @@ def test_mixtures_as_people_write_them(data):
 @pytest.mark.parametrize("path", ["year=2024", "year=2024,month=3"])
 def test_a_folder_that_looks_like_a_mixture_is_a_folder(path, tmp_path):
     (tmp_path / path).mkdir()
-    assert Mixture.of(path).sources == [path]
+    assert Mixture.of(path).sources == [path] and Mixture.of(f"*{path[1:]}").sources == [f"*{path[1:]}"]
 
 
-@pytest.mark.parametrize("data", ["a=1,b=0", "a=1,b=-2", "a=1,a=2", "a=1,b=1.2.3", "a=1,b=2,c"])
+@pytest.mark.parametrize(
+    "data", ["a=1,b=0", "a=1,b=-2", "a=1,a=2", "a=1,b=1.2.3", "a=1,b=2,c", "a=1,b", "a=0", "a=1,b=1e999"]
+)
 def test_bad_mixtures_are_refused(data):
     with pytest.raises(UserError, match="mixture"):
         Mixture.of(data)
@@ -112,8 +116,43 @@ def test_a_streamed_run_keeps_few_parts_and_resumes_to_the_same_weights(converte
     tiny.assert_same_weights(run(converted, numbered, **options), run(converted, numbered, "straight", **options))
 
 
-def test_a_bad_record_deep_in_a_streamed_source_is_named(converted, numbered, monkeypatch):
-    monkeypatch.setattr("uptrain.data.parts.PART_TOKENS", 2048)
+def test_bad_records_deep_in_a_streamed_source_are_named_and_survived_through_a_resume(
+    converted, numbered, monkeypatch, caplog
+):
+    monkeypatch.setattr("uptrain.data.parts.PART_TOKENS", 512)
+    lines = numbered.read_text().splitlines(keepends=True)
+    bad = ["{broken\n", '{"messages": [{"role": "user", "content": "Hi"}]}\n', '{"input_ids": [9999]}\n']
+    numbered.write_text("".join([*lines[:60], *bad, *lines[60:]]))
+    options = {"tokens": 128 * 28, "save_every": 3}
+    interrupt(monkeypatch, 22, converted, numbered, **options)
+    assert all(words in caplog.text for words in ("line 61", "line 62", "[9999]", "3 fault(s)"))
+    tiny.assert_same_weights(run(converted, numbered, **options), run(converted, numbered, "straight", **options))
+
+
+def test_a_bad_record_that_is_read_before_the_first_step_is_refused(converted, numbered):
     numbered.write_text(numbered.read_text() + "{broken\n")
     with pytest.raises(UserError, match="line 201"):
         run(converted, numbered, tokens=128 * 100)
+
+
+@pytest.mark.parametrize("data", ["web/=1", "web/ = 100%", {"web/": 3}])
+def test_a_mixture_of_one_is_its_source(data):
+    assert Mixture.of(TrainSettings(model="m", out="o", tokens=1, data=data).data) == Mixture.of("web/")
+
+
+def test_every_sequence_starts_with_bos_and_no_label_is_lost(corpus, tmp_path):
+    mixture, schedule = Mixture.of(str(corpus)), Schedule(seq_len=32, sequences_per_step=8, steps=1)
+    write_corpus(tmp_path / "store", mixture, schedule, 0, tiny.tokenizer(bos=True), None)
+    plain, opened = (Corpus(tmp_path / "store", mixture, schedule, 0, opening=opening) for opening in ([], [0]))
+    before, after = plain.batch(range(8)), opened.batch(range(8))
+    assert before.token_ids[::32].any() and before.labels.equal(after.labels)
+    assert not any(batch.token_ids[batch.positions == 0].any() for batch in (after, *opened.held_out))
+
+
+def test_self_is_refused_if_it_would_take_days_but_only_for_its_own_share(converted, corpus):
+    config = AutoConfig.from_pretrained(converted)
+    with pytest.raises(UserError, match="over a day to write 2B tokens"):
+        check_inputs(TrainSettings(model=converted, out="out", tokens="2B"), config)
+    check_inputs(TrainSettings(model=converted, out="out", tokens="2B", data=f"self=1,{corpus}=999"), config)
+    with pytest.raises(UserError, match="over a day"):
+        check_inputs(TrainSettings(model=converted, out="out", tokens="500M"), AutoConfig.for_model("llama"))

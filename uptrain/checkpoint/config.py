@@ -6,8 +6,18 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel
+from torch.nn import Linear
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
+from uptrain.checkpoint.dimensions import require_plausible
 from uptrain.errors import UserError, one_line
 from uptrain.families.host import RawConfig
 
@@ -51,6 +61,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 def parse_config(raw: RawConfig) -> PreTrainedConfig:
     """Interpret a config with transformers' own class, never with code from the checkpoint."""
+    require_plausible(raw)
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise UserError(
@@ -70,3 +81,22 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
             return auto_class(config).from_config(deepcopy(config), dtype=torch.float32, trust_remote_code=False).eval()
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise UserError(f"config.json does not describe a language model: {one_line(error)}") from None
+
+
+def measured(config: PreTrainedConfig) -> tuple[int, set[int]]:
+    """From transformers' own modules: the parameters, and each width of K and V together that separate ones show."""
+    has_head = config.is_encoder_decoder or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    try:
+        with torch.device("meta"):
+            model = (auto_class(config) if has_head else AutoModel).from_config(
+                deepcopy(config), trust_remote_code=False
+            )
+        head = (
+            0 if has_head or getattr(config, "tie_word_embeddings", False) else config.vocab_size * config.hidden_size
+        )
+    except Exception as error:  # Each of hundreds of classes fails in its own way.
+        raise UserError(f"config.json does not describe a language model: {one_line(error)}") from None
+    cached = (module for module in model.modules() if hasattr(module, "layer_idx"))  # An image encoder has no cache.
+    pairs = ([getattr(module, name, None) for name in ("k_proj", "v_proj")] for module in cached)
+    widths = {k.out_features + v.out_features for k, v in pairs if isinstance(k, Linear) and isinstance(v, Linear)}
+    return model.num_parameters() + head, widths

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 from uptrain.checkpoint.attention import PADDED_ATTENTION
 from uptrain.checkpoint.config import auto_class
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.checkpoint.tokenizer import order_merges_by_score, within_embedding
 from uptrain.errors import UserError, one_line
 
 
@@ -42,4 +43,5 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     # Without tokenizer files, transformers returns one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{problem}. Copy the model's tokenizer files into its folder.")
-    return tokenizer
+    order_merges_by_score(tokenizer, checkpoint.location.folder)
+    return within_embedding(tokenizer, checkpoint.config.get_text_config().vocab_size, checkpoint.location.name)

@@ -1,22 +1,14 @@
 """Any model's cache and weights, sized from its config. Usual families need neither torch nor transformers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from uptrain.checkpoint.dimensions import SPELLINGS, Lookup, dimension, require_plausible
 from uptrain.errors import UserError
 
-_SPELLINGS = {
-    "layers": ("num_decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers"),
-    "hidden": ("hidden_size", "n_embd", "d_model", "n_embed"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
-    "vocabulary": ("vocab_size", "padded_vocab_size"),
-    "kv_heads": ("num_key_value_heads", "num_kv_heads", "multi_query_group_num"),
-    "head_dim": ("head_dim", "d_kv", "kv_channels"),
-    "intermediate": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"),
-    "context": ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-}
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _LATENT_KEYS = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "q_lora_rank")
 _ESSENTIAL = ("layers", "hidden", "heads", "vocabulary")
 # fmt: off
@@ -27,22 +19,28 @@ _UNGATED_MLP = {
 _TIED_BY_DEFAULT = {
     "bloom", "cohere", "falcon", "gemma", "gpt2", "gpt_bigcode", "mpt", "opt", "starcoder2", "t5", "uptrain_t5",
 }
+# transformers has no class to ask about these. Any other that it lacks is refused, since keys can mean anything.
+_WITH_OWN_CODE = {"baichuan", "chatglm", "internlm", "internlm2", "qwen"}
 # For these, config.json says it all. Other families keep layer patterns and defaults in their config class.
 _SELF_DESCRIBING = (_UNGATED_MLP | _TIED_BY_DEFAULT | {
     "deepseek_v2", "deepseek_v3", "granite", "llama", "mistral", "mixtral", "olmo", "olmo2", "olmoe", "phi3", "qwen2",
     "qwen2_moe", "qwen3", "qwen3_moe", "stablelm",
-}) - {"nemotron_h"}
+} | _WITH_OWN_CODE) - {"nemotron_h", "t5", "uptrain_t5"}
 # fmt: on
 # Unless it leaves out one of these, which have unusual defaults.
-_KEY_NEEDED = {"falcon": "multi_query", "gemma": "head_dim", "gpt_bigcode": "multi_query", "qwen3": "head_dim"}
+_KEY_NEEDED = {
+    "chatglm": "multi_query_attention",
+    "falcon": "multi_query",
+    "gemma": "head_dim",
+    "gpt_bigcode": "multi_query",
+    "qwen3": "head_dim",
+}
 _WINDOW_OF_LAYER_TYPE = {
     **dict.fromkeys(("full_attention", "attention", "hybrid")),
     **dict.fromkeys(("sliding_attention", "hybrid_sliding"), "sliding_window"),
     "chunked_attention": "attention_chunk_size",
 }
 _CACHELESS_LAYER_TYPES = {"linear_attention", "mamba", "conv", "recurrent", "moe", "mlp"}
-
-Lookup = Callable[[str], Any]
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Size:
     """For each layer that has a cache, the most tokens that it keeps."""
     context: int | None
     parameters: int
-    """From the shapes of the matrices. A recurrent layer is taken to be as large as an attention layer."""
+    """From the shapes of the matrices."""
     attention_parameters: int
     """In one layer."""
     embedding_parameters: int
@@ -66,11 +64,24 @@ class Size:
 
     @classmethod
     def of(cls, raw: dict[str, Any]) -> "Size":
-        get = _lookup(raw)
-        if missing := [_SPELLINGS[name][0] for name in _ESSENTIAL if not _count(get, name)]:
+        require_plausible(raw)
+        if _describes_itself(raw):
+            return cls._by_formula(raw.get)
+        from uptrain.checkpoint.config import measured
+
+        config = _text_config(raw)
+        size = cls._by_formula(_lookup(config))
+        parameters, cached_widths = measured(config)
+        if cached_widths - {size.values_per_layer}:
+            raise UserError(f"The layers of a {config.model_type} model cache other sizes than its heads imply.")
+        return replace(size, parameters=parameters)
+
+    @classmethod
+    def _by_formula(cls, get: Lookup) -> "Size":
+        if missing := [SPELLINGS[name][0] for name in _ESSENTIAL if not dimension(get, name)]:
             raise UserError(f"config.json has no {missing[0]}, so this is no attention model that can be sized.")
-        layers, hidden, heads, vocabulary = (_count(get, name) for name in _ESSENTIAL)
-        kv_heads, head_dim = _kv_heads(get, heads), _count(get, "head_dim") or hidden // heads
+        layers, hidden, heads, vocabulary = (dimension(get, name) for name in _ESSENTIAL)
+        kv_heads, head_dim = _kv_heads(get, heads), dimension(get, "head_dim") or hidden // heads
         attention, latent = 2 * hidden * head_dim * (heads + kv_heads), None
         if get("kv_lora_rank"):
             attention, latent = (
@@ -83,12 +94,12 @@ class Size:
             vocabulary * hidden * (1 if (get("model_type") in _TIED_BY_DEFAULT if tied is None else tied) else 2)
         )
         return cls(
-            *(heads, kv_heads, head_dim, hidden, latent, _windows(get, layers), _count(get, "context") or None),
+            *(heads, kv_heads, head_dim, hidden, latent, _windows(get, layers), dimension(get, "context") or None),
             parameters=embeddings + layers * attention + dense + experts,
             attention_parameters=attention,
             embedding_parameters=embeddings,
             expert_parameters=experts,
-            active_expert_share=(get("num_experts_per_tok") or 1) / (_count(get, "experts") or 1),
+            active_expert_share=(get("num_experts_per_tok") or 1) / (dimension(get, "experts") or 1),
         )
 
     @property
@@ -117,39 +128,49 @@ class Size:
         return self.expert_parameters * (1 - self.active_expert_share) ** batch
 
 
-def _lookup(raw: dict[str, Any]) -> Lookup:
-    complete = all(_count(raw.get, name) for name in _ESSENTIAL) and not raw.get("use_sliding_window")
+def _describes_itself(raw: dict[str, Any]) -> bool:
     family = str(raw.get("model_type"))
-    if (
-        complete
+    return (
+        family in _SELF_DESCRIBING
+        and all(dimension(raw.get, name) for name in _ESSENTIAL)
         and _KEY_NEEDED.get(family, "model_type") in raw
-        and (family in _SELF_DESCRIBING or "layer_types" in raw)
-    ):
-        return raw.get
-    from transformers import CONFIG_MAPPING
+        and not raw.get("use_sliding_window")
+    )
 
+
+def _lookup(config: "PreTrainedConfig") -> Lookup:
+    def get(key: str) -> Any:
+        try:
+            return getattr(config, key, None)
+        except Exception:  # transformers has an error of its own for this, but only in recent versions.
+            raise UserError(f"{key} in config.json differs between layers, so the cache can't be sized.") from None
+
+    return get
+
+
+def _text_config(raw: dict[str, Any]) -> "PreTrainedConfig":
     from uptrain.checkpoint.config import parse_config
 
-    if family not in CONFIG_MAPPING:
-        return raw.get
-    config = parse_config(raw).get_text_config(decoder=True)
-    return lambda key: getattr(config, key, None)
-
-
-def _count(get: Lookup, name: str) -> int:
-    """0 if the config doesn't say."""
-    for key in _SPELLINGS[name]:
-        if (value := get(key)) is not None:
-            if not isinstance(value, int) or value < 0:
-                raise UserError(f"{key} in config.json must be one whole number for all layers, not {value!r}.")
-            return value
-    return 0
+    config = parse_config(raw)
+    config = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
+    # A class takes its defaults for whatever it doesn't find where it looks, as LLaVA does for sizes at the top level.
+    if all(dimension(raw.get, name) for name in _ESSENTIAL):
+        for name in ("layers", "hidden", "heads"):
+            stated, read = dimension(raw.get, name), dimension(_lookup(config), name)
+            if stated != read:
+                raise UserError(
+                    f"config.json has a {SPELLINGS[name][0]} of {stated}, but transformers reads it as a "
+                    f"{raw['model_type']} model with {read}. Plan the language model that it is built on."
+                )
+    return config
 
 
 def _kv_heads(get: Lookup, heads: int) -> int:
     if get("multi_query") and not get("new_decoder_architecture"):
         return 1
-    return _count(get, "kv_heads") or (get("attn_config") or {}).get("kv_n_heads") or heads
+    if get("multi_query_attention") is False:
+        return heads
+    return dimension(get, "kv_heads") or (get("attn_config") or {}).get("kv_n_heads") or heads
 
 
 def _windows(get: Lookup, layers: int) -> list[int | None]:
@@ -177,8 +198,10 @@ def _mlp_parameters(get: Lookup, layers: int, hidden: int) -> tuple[int, int]:
     """Those that every token uses, and those of routed experts."""
     per_unit = hidden * (2 if get("model_type") in _UNGATED_MLP else 3)
     usual = get("intermediate_size")
-    width = usual[0] if isinstance(usual, list) else _count(get, "intermediate") or 4 * hidden
-    if (experts := _count(get, "experts")) <= 1:
+    width = usual[0] if isinstance(usual, list) else dimension(get, "intermediate") or 4 * hidden
+    if get("model_type") == "qwen":  # Its width counts the gate too.
+        width //= 2
+    if (experts := dimension(get, "experts")) <= 1:
         return layers * per_unit * width, 0
     every = get("expert_layer_period") or get("interleave_moe_layer_step") or 1
     sparse = (layers - (get("first_k_dense_replace") or 0)) // every

@@ -1,21 +1,22 @@
 """Read documents from one local file."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import Any
 
-import fsspec
 import pyarrow.parquet
 from fsspec.utils import infer_compression
 
-from uptrain.data.records import CHAT_FIELDS, Document, Record, documents_of, fields_among
-from uptrain.errors import UserError, one_line
+from uptrain.data.faults import OnFault, refuse
+from uptrain.data.lines import opened, read_lines
+from uptrain.data.records import CHAT_FIELDS, Document, Record, documents_of, fields_among, names_a_document
+from uptrain.data.tables import read_rows
+from uptrain.errors import UserError
 
-MAX_LINE_CHARACTERS = 100_000_000
 # Plain text has no document boundaries, so it is cut at the first line end after this many characters.
 _PLAIN_DOCUMENT_CHARACTERS = 32_000
 _FORMATS = {
@@ -28,6 +29,8 @@ _FORMATS = {
 KNOWN_SUFFIXES = ", ".join(_FORMATS) + " or source code"
 _CODE_SUFFIXES = "c cc cpp cs go h hpp java js kt lua php py r rb rs scala sh sql swift ts"
 _FORMATS |= {f".{suffix}": "code" for suffix in _CODE_SUFFIXES.split()}
+# What people add to JSON by hand, and holds no data: a comment, a code fence, a last comma. Strings match to be kept.
+_NOT_DATA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|^[ \t]*(?://|#|```).*|,(?=\s*(?:[}\]]|\Z))', re.MULTILINE)
 
 
 def format_of(file: Path) -> str | None:
@@ -35,77 +38,72 @@ def format_of(file: Path) -> str | None:
     return _FORMATS.get(Path(Path(name).stem if infer_compression(name) else name).suffix)
 
 
-def read_documents(file: Path, field: str | None = None) -> Iterator[Document]:
-    kind = format_of(file)
-    if kind in ("plain", "code"):
-        return _plain(file)
-    readers = {"table": _table, "parquet": _parquet, "arrow": _arrow}
-    return documents_of(readers[kind](file, field) if kind in readers else read_records(file), field)
-
-
-def read_lines(file: Path) -> Iterator[str]:
-    with _opened(file) as raw, io.TextIOWrapper(raw, encoding="utf-8-sig") as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise UserError(f"{file}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Split it.")
-            if "\0" in line[:4]:  # UTF-16 without a byte-order mark decodes as UTF-8, into nonsense.
-                raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.")
-            yield line
-
-
-def read_records(file: Path) -> Iterator[tuple[str, Record]]:
-    """Each object of a JSON Lines file, or of a file that is one JSON array, after its place in words."""
-    if next((line for line in read_lines(file) if line.strip()), "").lstrip().startswith("["):
-        yield from _array(file)
-        return
-    for number, line in enumerate(read_lines(file), start=1):
-        if not line.strip():
-            continue
-        where, rule = f"{file}, line {number}", "JSON Lines has one whole object on each line."
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{where}: {error.msg}. {rule}") from None
-        if not isinstance(record, dict):
-            raise UserError(f"{where}: not an object. {rule}")
-        yield where, record
-
-
-def _array(file: Path) -> Iterator[tuple[str, Record]]:
+def read_documents(file: Path, field: str | None = None, on_fault: OnFault = refuse) -> Iterator[Document]:
     try:
-        records = json.loads("".join(read_lines(file)))
+        match format_of(file):
+            case "plain" | "code":
+                yield from _plain(read_lines(file, on_fault))
+                return
+            case "table":
+                records = _table(file, field, on_fault)
+            case "parquet":
+                records = _numbered(_parquet(file, field), file)
+            case "arrow":
+                records = _numbered(_arrow(file, field), file)
+            case _:
+                records = read_records(file, on_fault)
+        yield from documents_of(records, field, on_fault)
+    except UserError as fault:
+        on_fault(fault, "the rest of a file")
+
+
+def read_records(file: Path, on_fault: OnFault = refuse) -> Iterator[tuple[str, Record]]:
+    """Each object of a JSON Lines file, or of a file that is one JSON array, after its place in words."""
+    starts = (_NOT_DATA.sub(r"\1", line.lstrip()[:3]).strip() for line in read_lines(file, on_fault))
+    first = next(filter(None, starts), "")
+    for where, item in _array_items(file) if first.startswith("[") else _line_items(file, on_fault):
+        if isinstance(item, dict):
+            yield where, item
+        else:
+            on_fault(UserError(f"{where}: not an object. Give one object for each record."), "a record")
+
+
+def _line_items(file: Path, on_fault: OnFault) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(read_lines(file, on_fault), start=1):
+        where = f"{file}, line {number}"
+        try:
+            yield from ((where, item) for item in _json_in(line))
+        except json.JSONDecodeError as error:
+            on_fault(UserError(f"{where}: {error.msg}. JSON Lines has one whole object on each line."), "a line")
+
+
+def _array_items(file: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        (items,) = _json_in("".join(read_lines(file)))
     except json.JSONDecodeError as error:
         raise UserError(
             f"{file}, line {error.lineno}: {error.msg}. Give one array of objects, or JSON Lines."
         ) from None
-    for number, record in enumerate(records, start=1):
-        if not isinstance(record, dict):
-            raise UserError(f"{file}, item {number}: not an object.")
-        yield f"{file}, item {number}", record
+    return ((f"{file}, item {number}", item) for number, item in enumerate(items, start=1))
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[IO[bytes]]:
+def _json_in(text: str) -> list[Any]:
+    """The one value in a text, or none."""
     try:
-        compression = infer_compression(file.name.lower())
-        if compression == "zstd":  # fsspec's reader takes a cut file for a shorter one.
-            opened = pyarrow.input_stream(file, compression)
-        else:  # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
-            opened = fsspec.filesystem("file").open(file, "rb", compression=compression)
-        with opened as stream:
-            yield stream
-    except UserError:
+        with suppress(json.JSONDecodeError):
+            return [json.loads(text)]
+        data = _NOT_DATA.sub(r"\1", text)
+        return [json.loads(data)] if data.strip() else []
+    except json.JSONDecodeError:
         raise
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except Exception as error:  # Each compression library has its own error type.
-        raise UserError(f"{file} can't be read, and may be truncated: {one_line(error)}") from None
+    except (ValueError, RecursionError):
+        raise json.JSONDecodeError("A number is too long, or the nesting too deep", text, 0) from None
 
 
-def _plain(file: Path) -> Iterator[str]:
+def _plain(source: Iterable[str]) -> Iterator[str]:
     lines: list[str] = []
     size = 0
-    for line in read_lines(file):
+    for line in source:
         lines.append(line)
         size += len(line)
         if size >= _PLAIN_DOCUMENT_CHARACTERS:
@@ -114,18 +112,22 @@ def _plain(file: Path) -> Iterator[str]:
     yield "".join(lines).rstrip("\n")
 
 
-def _parquet(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:
-    with _opened(file) as stream:
+def _numbered(batches: Iterable[list[Record]], file: Path) -> Iterator[tuple[str, Record]]:
+    return ((f"{file}, row {number}", record) for number, record in enumerate(chain.from_iterable(batches), start=1))
+
+
+def _parquet(file: Path, field: str | None) -> Iterator[list[Record]]:
+    with opened(file) as stream:
         table = pyarrow.parquet.ParquetFile(stream)
         for batch in table.iter_batches(batch_size=256, columns=_useful(table.schema_arrow, field, file)):
-            yield from ((str(file), record) for record in batch.to_pylist())
+            yield batch.to_pylist()
 
 
-def _arrow(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:
+def _arrow(file: Path, field: str | None) -> Iterator[list[Record]]:
     """As `Dataset.save_to_disk` writes them."""
-    with _opened(file) as stream:
+    with opened(file) as stream:
         for batch in pyarrow.ipc.open_stream(stream):
-            yield from ((str(file), record) for record in batch.select(_useful(batch.schema, field, file)).to_pylist())
+            yield batch.select(_useful(batch.schema, field, file)).to_pylist()
 
 
 def _useful(schema: pyarrow.Schema, field: str | None, file: Path) -> list[str]:
@@ -136,30 +138,11 @@ def _useful(schema: pyarrow.Schema, field: str | None, file: Path) -> list[str]:
     ]
 
 
-def _table(file: Path, field: str | None) -> Iterator[tuple[str, Record]]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    header = next((line for line in read_lines(file) if line.strip()), "")
-    # Spreadsheets write semicolons wherever the comma is the decimal mark.
-    separator = "\t" if ".tsv" in file.name.lower() else max(",;\t", key=header.count)
-    reader = csv.reader(read_lines(file), delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
-    rows = (cells for cells in reader if "".join(cells).strip())
-    try:
-        if not (names := [name.strip() for name in next(rows, [])]):
-            return
-        fields_among(names, field, f"{file}, line {reader.line_num} (the header)")
-        for cells in rows:
-            if len(cells) != len(names):
-                raise csv.Error(f"{len(cells)} cells, where the header has {len(names)}")
-            if separator == "\t" and any(_looks_like_rows(cell, len(names)) for cell in cells):
-                raise csv.Error("a quote mark joins what look like separate rows")
-            yield f"{file}, line {reader.line_num}", dict(zip(names, cells, strict=True))
-    except csv.Error as error:
-        raise UserError(
-            f"{file}, line {reader.line_num}: {error}. A text with separators, quotes or line breaks must be quoted."
-        ) from None
-
-
-def _looks_like_rows(cell: str, columns: int) -> bool:
-    """Many programs write TSV with no quoting, so a text that starts with a quote mark swallows the rows after it."""
-    _, *later = cell.split("\n")
-    return bool(later) and all(line.count("\t") == columns - 1 > 0 for line in later[:-1]) and "\t" in later[-1]
+def _table(file: Path, field: str | None, on_fault: OnFault) -> Iterator[tuple[str, Record]]:
+    rows = read_rows(file, lambda names: names_a_document(names, field), on_fault)
+    if header := next(rows, None):
+        names = [name.strip() for name in header[1]]
+        fields = fields_among(names, field, f"{header[0]} (the header)")
+        if twice := [name for name in fields if names.count(name) > 1]:
+            raise UserError(f'{header[0]}: two columns are called "{twice[0]}". Rename one.')
+        yield from ((where, dict(zip(names, cells, strict=True))) for where, cells in rows)

@@ -11,9 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.loading import cache_argument
+from uptrain.checkpoint.sizing import Size
 from uptrain.data.tokens import Tokens
 from uptrain.errors import UserError
+from uptrain.runtime.hardware import best_device
 from uptrain.runtime.progress import progress_bar
+from uptrain.settings.numbers import count_in_words
 
 # Each purpose has its own random stream, so that text written for scoring is never trained on.
 Purpose = Literal["calibration", "training", "held out", "evaluation"]
@@ -23,12 +26,24 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 _CACHE_BYTES_ON_CPU = 2**30
 _MAX_ROWS = 256
-_MIN_ROWS = 24
+_CALIBRATION_ROWS = 24
+# Tokens times parameters that take a day at best: a CPU manages about 100 GFLOP/s, and a GPU that writes a few
+# hundred texts at a time about 25 TFLOP/s. Below a certain size, Python's overhead sets the pace instead.
+_A_DAYS_WRITING = {"cpu": 5 * 10**15, "cuda": 10**18}
+_MOST_TOKENS = 10**9
 
 
-def require_writer(config: PreTrainedConfig) -> None:
+def require_writer(config: PreTrainedConfig, tokens: int = 0) -> None:
     if config.is_encoder_decoder:
         raise UserError("An encoder-decoder writes no free text, so `self` can't be its data. Give it real text.")
+    if tokens:
+        device = best_device().type
+        most = min(_MOST_TOKENS, _A_DAYS_WRITING[device] // Size.of(config.to_dict()).parameters)
+        if tokens > most:
+            raise UserError(
+                f"`self` would take over a day to write {count_in_words(tokens)} tokens. For this model on a "
+                f"{'CPU' if device == 'cpu' else 'GPU'} the limit is {most:,}. Ask for fewer, or give real text."
+            )
 
 
 def generate_documents(
@@ -39,15 +54,16 @@ def generate_documents(
     purpose: Purpose,
     seed: int = 0,
 ) -> Iterator[Tokens]:
-    """Sample at least `tokens` tokens from the model's own distribution, in texts of up to `length`."""
-    require_writer(model.config)
+    """Sample at least `tokens` tokens from the model's own distribution, in texts of `length`."""
+    require_writer(model.config, tokens)
     start = next((i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None), None)
     if start is None:
         raise UserError("`self` needs a tokenizer with a BOS or EOS token to start from. Give real text instead.")
-    batch_tokens = min(tokens, tokens_that_fit(model))
-    # A step costs about the same for one row as for many, so few tokens are written as shorter texts.
-    length = max(2, min(length, batch_tokens // _MIN_ROWS))
-    rows = min(_MAX_ROWS, max(1, batch_tokens // length))
+    room = tokens_that_fit(model)
+    if purpose == "calibration":
+        # A step costs about the same for one row as for many, and a fit joins short texts into its windows.
+        length = max(2, min(length, min(tokens, room) // _CALIBRATION_ROWS))
+    rows = min(_MAX_ROWS, max(1, min(tokens, room) // length))
     random = np.random.default_rng([seed, *purpose.encode()])
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
         for done in range(0, tokens, rows * length):

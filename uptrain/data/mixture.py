@@ -1,14 +1,14 @@
 """Weighted mixtures of sources."""
 
-import os
+import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from uptrain.data.identity import data_identity
+from uptrain.data.sources import is_local
 from uptrain.errors import UserError
 
-_WEIGHT = r"\s*=\s*(-?[\d.]+(?:e-?\d+)?)%?\s*"
+_WEIGHT = r"\s*=\s*(-?[\d.]+(?:[eE][-+]?\d+)?)%?\s*"
 # Whole numbers keep the interleaving exact on every machine.
 _PARTS = 10**6
 
@@ -21,7 +21,7 @@ class Mixture:
     def of(cls, data: str) -> "Mixture":
         """`web/=3,code/=1`, or a single source. Folders can have names like `year=2024`, so a real path wins."""
         *pieces, after = re.split(rf"{_WEIGHT}(?:,\s*|$)", data)
-        if len(pieces) < 4 or _exists(data):
+        if not pieces or is_local(data):
             return cls({data: _PARTS})
         if after:
             raise UserError(f"{after} has no weight in the mixture {data}. Write it as {after}=1.")
@@ -30,7 +30,12 @@ class Mixture:
             weights = [float(weight) for weight in pieces[1::2]]
         except ValueError:
             weights = [0.0]
-        if min(weights) <= 0 or len(set(sources)) < len(sources) or not all(sources):
+        if (
+            min(weights) <= 0
+            or not math.isfinite(_PARTS * sum(weights))
+            or len(set(sources)) < len(sources)
+            or not all(sources)
+        ):
             raise UserError(f"The mixture {data} must name each source once, with a weight above 0.")
         return cls({s: max(1, round(_PARTS * w / sum(weights))) for s, w in zip(sources, weights, strict=True)})
 
@@ -54,7 +59,3 @@ class Mixture:
         """Which source supplies this sequence, and its number among that source's."""
         before, after = self.counts(sequence), self.counts(sequence + 1)
         return next((source, count) for source, count in enumerate(before) if after[source] > count)
-
-
-def _exists(path: str) -> bool:
-    return os.path.exists(Path(path).expanduser())  # noqa: PTH110 (Path.exists raises for a name that is too long)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from uptrain.data.faults import OnFault, Skipped, refuse
 from uptrain.data.packed import Packed
 from uptrain.data.records import Document
 from uptrain.data.sources import documents
@@ -24,12 +25,12 @@ PART_TOKENS = 2**28
 class Cursor:
     """A source's documents, with a position that can be returned to without tokenising anything."""
 
-    def __init__(self, data: str, position: int = 0) -> None:
-        self.data, self.position = data, position
+    def __init__(self, data: str, on_fault: OnFault = refuse) -> None:
+        self.data, self.position, self._on_fault = data, 0, on_fault
         self.cancelled = False
 
     def to_the_end(self) -> Iterator[Document]:
-        for number, document in enumerate(documents(self.data), start=1):
+        for number, document in enumerate(documents(self.data, self._on_fault), start=1):
             if self.cancelled:
                 raise CancelledError
             if number > self.position:
@@ -96,7 +97,8 @@ class Parts:
 class _Writer:
     def __init__(self, folder: Path, data: str, tokenizer: PreTrainedTokenizerBase, barred: set[bytes]) -> None:
         self._folder, self._tokenizer, self._barred = folder, tokenizer, barred
-        self._cursor = Cursor(data)
+        self._skipped = Skipped(data)
+        self._cursor = Cursor(data, self._skipped)
         self._documents: Iterator[Document] | None = None
         self._thread = ThreadPoolExecutor(1)
         self._requests: dict[int, Future[None]] = {}
@@ -109,6 +111,7 @@ class _Writer:
     def stop(self) -> None:
         self._cursor.cancelled = True
         self._thread.shutdown(cancel_futures=True)
+        self._skipped.sum_up()
 
     def _write(self, part: int) -> None:
         if part - 1 in self._requests:
@@ -119,5 +122,5 @@ class _Writer:
             self._cursor.position = json.loads((self._folder / f"part-{part - 1}/position.json").read_text())
             self._documents = self._cursor.endlessly()
         # Tokenising starts afresh, so that a part depends only on its position, however often the run restarts.
-        tokens = without(self._barred, tokenised(self._documents, self._tokenizer))
+        tokens = without(self._barred, tokenised(self._documents, self._tokenizer, self._skipped))
         write_part(self._folder, part, take(tokens, PART_TOKENS), self._cursor)

@@ -1,5 +1,6 @@
 """Find the text, the chat or the token ids in a record."""
 
+import dataclasses
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from uptrain.data.faults import OnFault, refuse
 from uptrain.errors import UserError
 
 Record = dict[str, Any]
@@ -16,6 +18,7 @@ Record = dict[str, Any]
 class Chat:
     turns: list[Record]
     tools: list[Record] | None = None
+    where: str = dataclasses.field(default="a chat", compare=False)
 
 
 Document = str | Chat | tuple[int, ...]
@@ -33,12 +36,7 @@ _RECORDS_JUDGED = 32
 
 def fields_among(names: Collection[str], wanted: str | None, where: str) -> tuple[str, ...]:
     """The fields that hold the document. `wanted` is the one that the user named, if any."""
-    named = [wanted] if wanted else [_TEXT, *_CHATS]
-    found: Sequence[tuple[str, ...]] = [(name,) for name in named if name in names][:1]
-    if not wanted:
-        found = found or [(name,) for name in names if name.lower() in _OTHER_NAMES]
-        found = found or [parts for parts in (*_PARTS, (_IDS,)) if set(parts) <= set(names)][:1]
-    if len(found) != 1:
+    if len(found := _candidates(names, wanted)) != 1:
         raise UserError(
             f'{where}: each record needs one "{wanted or _TEXT}" field, but it has {", ".join(names) or "none"}. '
             "Name the field that holds the text after the data, as in DATA#FIELD."
@@ -46,13 +44,32 @@ def fields_among(names: Collection[str], wanted: str | None, where: str) -> tupl
     return found[0]
 
 
-def documents_of(records: Iterable[tuple[str, Record]], wanted: str | None) -> Iterator[Document]:
+def names_a_document(names: Collection[str], wanted: str | None) -> bool:
+    return bool(_candidates(names, wanted))
+
+
+def _candidates(names: Collection[str], wanted: str | None) -> Sequence[tuple[str, ...]]:
+    named = [wanted] if wanted else [_TEXT, *_CHATS]
+    found: Sequence[tuple[str, ...]] = [(name,) for name in named if name in names][:1]
+    if not wanted:
+        found = found or [(name,) for name in names if name.lower() in _OTHER_NAMES]
+        found = found or [parts for parts in (*_PARTS, (_IDS,)) if set(parts) <= set(names)][:1]
+    return found
+
+
+def documents_of(
+    records: Iterable[tuple[str, Record]], wanted: str | None, on_fault: OnFault = refuse
+) -> Iterator[Document]:
     """Each record comes after its place in words."""
     records = iter(records)
     first = list(islice(records, _RECORDS_JUDGED))
-    if first and not wanted:
-        _require_no_longer_field(first)
-    yield from (_document_of(record, wanted, where) for where, record in chain(first, records))
+    if not wanted and (judged := [each for each in first if len(_candidates(each[1], None)) == 1]):
+        _require_no_longer_field(judged)
+    for where, record in chain(first, records):
+        try:
+            yield _document_of(record, wanted, where)
+        except UserError as fault:
+            on_fault(fault, "a record")
 
 
 def _require_no_longer_field(records: list[tuple[str, Record]]) -> None:
@@ -79,12 +96,17 @@ def _document_of(record: Record, wanted: str | None, where: str) -> Document:
     elif all(isinstance(value, str) for value in values):
         return _PARTS.get(fields, "").join(values)
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    if fields[0] in (_IDS, wanted) and isinstance(values[0], list) and all(type(item) is int for item in items):
+    if (
+        fields[0] in (_IDS, wanted)
+        and isinstance(values[0], list)
+        and items
+        and all(type(item) is int for item in items)
+    ):
         return tuple(items)
-    if all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys()) for turn in items):
+    if items and all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys()) for turn in items):
         tools = record.get("tools") or None
         tools = _parsed(tools, "tools", where) if isinstance(tools, str) else tools
-        return Chat([_turn(turn, where) for turn in _without_nulls(items)], _without_nulls(tools))
+        return Chat([_turn(turn, where) for turn in _without_nulls(items)], _without_nulls(tools), where)
     kind = 'a list of objects, each with a "role" and "content"' if fields[0] in _CHATS else "a string"
     raise UserError(f'{where}: "{fields[0]}" must be {kind}, not {type(values[0]).__name__} {str(values[0])[:40]}.')
 
@@ -98,7 +120,7 @@ def _parsed(text: str, field: str, where: str) -> Any:
 
 def _turn(turn: Record, where: str) -> Record:
     if "role" not in turn:
-        turn = {"role": _SHAREGPT_ROLES.get(turn.get("from", ""), turn.get("from")), "content": turn.get("value")}
+        turn = {"role": _SHAREGPT_ROLES.get(str(turn.get("from")), turn.get("from")), "content": turn.get("value")}
     content = turn.get("content") or ""
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):

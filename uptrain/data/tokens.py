@@ -1,19 +1,21 @@
 """Tokenise documents, and set some aside."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from uptrain.data.chats import chat_text
+from uptrain.data.faults import OnFault, refuse
 from uptrain.data.records import Chat, Document
-from uptrain.errors import UserError, one_line
+from uptrain.errors import UserError
 
 Tokens = NDArray[np.int32]
+Result = TypeVar("Result")
 
 HELD_OUT_TOKENS = 4096
 MIN_TOKENS = 20
@@ -31,25 +33,27 @@ def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
     if isinstance(document, tuple):
         return str(tokenizer.decode(_checked(document, tokenizer)))
     if isinstance(document, Chat):
+        where = document.where
         if not tokenizer.chat_template:
-            raise UserError("The data has chat records, but the model has no chat template. Give it plain text.")
-        turns = document.turns
+            raise UserError(f"{where}: this is a chat, but the model has no chat template. Give it plain text.")
         try:
-            document = str(tokenizer.apply_chat_template(turns, document.tools, tokenize=False))
-        except (TemplateError, TypeError) as error:
-            raise UserError(f"The chat template refuses {str(turns)[:100]}: {one_line(error)}") from None
+            document = chat_text(document.turns, tokenizer, tools=document.tools)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
     # JSON can hold half of a surrogate pair, which tokenizers reject.
     return document.encode(errors="replace").decode()
 
 
-def tokenised(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase) -> Iterator[Tokens]:
+def tokenised(
+    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase, on_fault: OnFault = refuse
+) -> Iterator[Tokens]:
     opening = opening_ids(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     for are_ids, run in groupby(documents, key=lambda document: isinstance(document, tuple)):
         if are_ids:
-            yield from (np.array(_checked(ids, tokenizer), dtype=np.int32) for ids in run)
+            yield from (np.array(ids, dtype=np.int32) for _, ids in _each(_checked, run, tokenizer, on_fault))
             continue
-        for batch in _batches(run, tokenizer):
+        for batch in _batches(_each(rendered, run, tokenizer, on_fault)):
             encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
             for ids, (_, is_chat) in zip(encoded, batch, strict=True):
                 # A chat template writes its own special tokens, and some corpora have theirs already.
@@ -60,10 +64,24 @@ def tokenised(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase)
                 yield np.array([*start, *ids, *end], dtype=np.int32)
 
 
+def _each(
+    read: Callable[[Document, PreTrainedTokenizerBase], Result],
+    documents: Iterable[Document],
+    tokenizer: PreTrainedTokenizerBase,
+    on_fault: OnFault,
+) -> Iterator[tuple[Document, Result]]:
+    for document in documents:
+        try:
+            yield document, read(document, tokenizer)
+        except UserError as fault:
+            on_fault(fault, "a record")
+
+
 def _checked(ids: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if min(ids) < 0 or max(ids) >= len(tokenizer):
         raise UserError(
-            f"The data's token ids run from {min(ids)} to {max(ids)}, but the model has {len(tokenizer)} tokens."
+            f"In the record that starts {list(ids[:8])}, the token ids run from {min(ids)} to {max(ids)}, "
+            f"but the model has {len(tokenizer)} tokens."
         )
     return list(ids)
 
@@ -106,12 +124,11 @@ def hold_out(documents: Iterator[Tokens], name: str) -> Split:
     return Split(held_out, chain(returned, rest, without(barred, documents)), barred)
 
 
-def _batches(documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[tuple[str, bool]]]:
+def _batches(texts: Iterable[tuple[Document, str]]) -> Iterator[list[tuple[str, bool]]]:
     """Pieces of text, each with whether it is from a chat."""
     batch: list[tuple[str, bool]] = []
     size = 0
-    for document in documents:
-        text = rendered(document, tokenizer)
+    for document, text in texts:
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
             batch.append((piece, not isinstance(document, str)))

@@ -117,7 +117,7 @@ def _scored(
         subject.dismiss_helpers()
         subject.unload()
     return Results(
-        settings=settings.model_dump(mode="json"),
+        settings=settings.model_dump(mode="json") | ({"recall_lengths": recall[0].lengths} if recall else {}),
         versions=library_versions("lm_eval", *["vllm"] * (settings.backend == "vllm")),
         perplexity_text=text.text_name if text else None,
         models=models,

@@ -1,6 +1,7 @@
 """Perplexity and KL divergence over consecutive windows of one text."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from uptrain.checkpoint.loading import load_model
 from uptrain.data.generated import generate_documents
 from uptrain.data.sources import documents
 from uptrain.data.spans import SpanCorruption
-from uptrain.data.tokens import hold_out, rendered, tokenised
+from uptrain.data.tokens import hold_out, opening_ids, rendered, tokenised
 from uptrain.errors import UserError
 from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
@@ -40,9 +41,9 @@ class TextScorer:
             texts[0], self.text_name = unseen.part_of(texts[0], self.text_name)
         self.text_name += ", under span corruption" if corruption else ""
         self.windows = [
-            Passage.of(ids[start : start + length], corruption)
+            Passage.of(window, corruption)
             for ids in self.first.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-            for start in range(0, len(ids) - 1, length)
+            for window in _windows(ids, length, opening_ids(self.first.tokenizer))
         ][: settings.windows if len(texts) == 1 else None]
         if not self.windows:
             raise UserError("The text for perplexity has fewer than two tokens. Give a longer --text.")
@@ -82,6 +83,17 @@ class TextScorer:
         shared = min(logits.shape[-1], wanted.shape[-1])  # Models pad the same vocabulary to different sizes.
         predicted, wanted = (each[:, :shared].log_softmax(-1) for each in (logits, wanted))
         return loss, functional.kl_div(predicted, wanted, reduction="batchmean", log_target=True).item()
+
+
+def _windows(ids: list[int], length: int, opening: list[int]) -> Iterator[list[int]]:
+    """A model that always saw BOS first predicts far worse without it, so each window has it, once."""
+    start = 0
+    while start < len(ids):
+        missing = [] if ids[start : start + 1] == opening else opening
+        stop = start + length - len(missing)
+        if len(window := missing + ids[start:stop]) > 1:
+            yield window
+        start = stop
 
 
 def _texts(settings: EvalSettings, subjects: list[Subject], length: int) -> tuple[list[str], str]:

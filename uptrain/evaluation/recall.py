@@ -1,6 +1,8 @@
-"""Retrieval from the context: a number is stated once, among others, and asked for at the end."""
+"""Retrieval from the context: many keys each get a code, and one key's is asked for at the end."""
 
 import random
+import re
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,15 +14,21 @@ from uptrain.evaluation.subject import Subject
 from uptrain.report.results import Answer, Score
 from uptrain.settings import EvalSettings
 
-DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
+"""The middle of each fifth. The fact is anywhere in its fifth, so that copying from a fixed place gains nothing."""
 _QUESTIONS_PER_CELL = 4
 _ANSWER_TOKENS = 8
-_DECOYS = 3
+_CODES = range(1000, 10_000)
+_KEYS = """
+    acorn anchor apple arrow badge balloon bamboo banana barrel basket beacon bell bicycle blanket bottle bridge
+    bucket button cabin camera candle canyon carpet castle cherry circus clock cloud coffee compass copper coral
+    cotton crystal desert diamond dolphin dragon drum eagle engine feather forest fountain garden ginger glacier
+    guitar hammer harbor helmet honey island jacket jungle kettle ladder lantern lemon lion magnet maple marble
+    meadow mirror monkey needle ocean olive orange palace pearl pencil pepper piano pillow planet pumpkin puzzle
+    rabbit ribbon rocket saddle salmon shadow silver spider temple thunder tiger tomato tower tunnel turtle
+    valley violin wallet whale window wolf
+""".split()  # noqa: SIM905
 # fmt: off
-_KEYS = (
-    "anchor", "barrel", "candle", "falcon", "garden", "hammer", "island", "jacket", "kettle", "lantern", "marble",
-    "orchard", "pencil", "quarry", "ribbon", "saddle", "tunnel", "violin", "window", "zebra",
-)
 _FILLER = (
     ("The farmer", "A neighbour", "Our teacher", "The old sailor", "Her brother", "A visitor", "The baker"),
     ("walked past", "looked at", "talked about", "waited near", "wrote about", "cleaned", "came back to"),
@@ -36,14 +44,17 @@ class Question:
     depth: float
     prompt: str
     code: str
+    codes: int
+    """How many the prompt states."""
 
 
 class Recall:
     name = "recall"
 
     def __init__(self, settings: EvalSettings, tokenizer: PreTrainedTokenizerBase, context: int) -> None:
-        lengths = sorted({min(length, context) for length in settings.recall_lengths})
-        cells = [(length, depth, n) for length in lengths for depth in DEPTHS for n in range(_QUESTIONS_PER_CELL)]
+        self.lengths = sorted({min(length, context) for length in settings.recall_lengths})
+        self._cut_length = context if max(settings.recall_lengths) > context else None
+        cells = [(length, depth, n) for length in self.lengths for depth in DEPTHS for n in range(_QUESTIONS_PER_CELL)]
         self.total = len(cells)
         self.questions = {
             number: _question(*cells[number][:2], tokenizer, random.Random(f"{settings.seed} {cells[number]}"))
@@ -59,7 +70,7 @@ class Recall:
             Answer(
                 task=self.name,
                 question=number,
-                correct=response.strip().startswith(question.code),
+                correct=bool(re.match(rf"\s*{question.code}(?!\d)", response)),
                 response=response,
                 asked=question.prompt.rpartition("\n")[2],
                 expected=question.code,
@@ -69,13 +80,22 @@ class Recall:
             )
             for (number, question), response, size in zip(self.questions.items(), responses, sizes, strict=True)
         ]
-        return Score.of(answers, metric="exact_match", total=self.total, shots=0, prompts={self.name: prompts[0]})
+        return Score.of(
+            answers,
+            metric="exact_match",
+            total=self.total,
+            shots=0,
+            chance=statistics.mean(1 / question.codes for question in self.questions.values()),
+            shortened=sum(answer.length == self._cut_length for answer in answers),
+            prompts={self.name: prompts[0]},
+        )
 
 
 def _question(length: int, depth: float, tokenizer: PreTrainedTokenizerBase, chooser: random.Random) -> Question:
-    keys, codes = chooser.sample(_KEYS, 1 + _DECOYS), chooser.sample(range(10_000, 100_000), 1 + _DECOYS)
-    fact, *decoys = (f"The code for {key} is {code}." for key, code in zip(keys, codes, strict=True))
-    ending = f"\nAs stated, the code for {keys[0]} is"
+    """As many facts as fit, and filler only once every key is used."""
+    keys, codes = chooser.sample(_KEYS, len(_KEYS)), chooser.sample(_CODES, len(_KEYS))
+    fact, *decoys = (f"The {key} code is {code}." for key, code in zip(keys, codes, strict=True))
+    ending = f"\nAs stated, the {keys[0]} code is"
 
     def sentences() -> Iterator[str]:
         yield from decoys
@@ -89,5 +109,6 @@ def _question(length: int, depth: float, tokenizer: PreTrainedTokenizerBase, cho
             break
         others.append(sentence)
     chooser.shuffle(others)
-    others.insert(round(depth * len(others)), fact)
-    return Question(length, depth, " ".join(others) + ending, str(codes[0]))
+    place = depth + (chooser.random() - 0.5) / len(DEPTHS)
+    others.insert(int(place * (len(others) + 1)), fact)
+    return Question(length, depth, " ".join(others) + ending, str(codes[0]), min(len(others), len(_KEYS)))

@@ -1,6 +1,5 @@
 """The test sets, from the hub or from a folder that holds them in their original formats."""
 
-import csv
 import hashlib
 import random
 from pathlib import Path
@@ -8,7 +7,9 @@ from typing import Any
 
 import datasets
 
-from uptrain.data.files import read_lines, read_records
+from uptrain.data.files import read_records
+from uptrain.data.lines import read_lines
+from uptrain.data.tables import read_rows
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.digests import file_digest
 
@@ -17,6 +18,7 @@ Splits = dict[str, Rows]
 
 _FOLDERS = ("mmlu", "gsm8k", "humaneval", "wikitext2")
 _MMLU_LETTERS = ["A", "B", "C", "D"]
+_MMLU_HEADER = "ANSWER"
 
 
 def sample(total: int, limit: int | None, seed: int) -> list[int]:
@@ -99,15 +101,14 @@ def _json_rows(file: Path, fields: tuple[str, ...]) -> Rows:
 
 
 def _mmlu_rows(file: Path) -> Rows:
-    rows = []
-    reader = csv.reader(read_lines(file))
-    for cells in reader:
-        if not "".join(cells).strip():
-            continue
-        if len(cells) != 6 or cells[5].strip() not in _MMLU_LETTERS:
-            raise UserError(
-                f"{file}, line {reader.line_num}: expected a question, four choices and a letter from A to D, "
-                "separated by commas and with no header."
-            )
-        rows.append({"question": cells[0], "choices": cells[1:5], "answer": _MMLU_LETTERS.index(cells[5].strip())})
+    rows: Rows = []
+    for where, cells in read_rows(file, lambda cells: _mmlu_answer(cells) in (*_MMLU_LETTERS, _MMLU_HEADER)):
+        if (answer := _mmlu_answer(cells)) in _MMLU_LETTERS:
+            rows.append({"question": cells[0], "choices": cells[1:5], "answer": _MMLU_LETTERS.index(answer)})
+        elif rows or answer != _MMLU_HEADER:
+            raise UserError(f"{where}: expected a question, four choices and a letter from A to D, in that order.")
     return _not_empty(rows, file)
+
+
+def _mmlu_answer(cells: list[str]) -> str:
+    return cells[5].strip().upper() if len(cells) > 5 and not "".join(cells[6:]).strip() else ""

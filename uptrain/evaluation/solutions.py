@@ -4,6 +4,7 @@ import math
 from itertools import takewhile
 from pathlib import Path
 
+from uptrain.data.tokens import opening_ids
 from uptrain.errors import UserError
 from uptrain.evaluation import sets
 from uptrain.evaluation.backends import Continuation
@@ -28,7 +29,8 @@ class Solutions:
         whole = [_tokenised(subject, prompt, solution) for prompt, solution in self.problems]
         if not all(each.prompt and each.text for each in whole):
             raise UserError(f"A problem in {self.name} has an empty prompt or solution. Check --data-dir.")
-        fitted = [_fitted(each, context) for each in whole]
+        opening = tuple(opening_ids(subject.tokenizer))
+        fitted = [_fitted(each, context, opening) for each in whole]
         losses = subject.losses(fitted)
         if not all(map(math.isfinite, losses)):
             raise subject.non_finite_error()
@@ -69,7 +71,8 @@ def _tokenised(subject: Subject, prompt: str, solution: str) -> Continuation:
     return Continuation(tuple(joined[:start]), tuple(joined[start:]))
 
 
-def _fitted(whole: Continuation, context: int) -> Continuation:
-    """The prompt loses its start and the solution its end, but each may keep half of the context."""
+def _fitted(whole: Continuation, context: int, opening: tuple[int, ...]) -> Continuation:
+    """The prompt loses its start after any BOS, and the solution its end, but each may keep half of the context."""
     solution = whole.text[: max(context - len(whole.prompt), context // 2)]
-    return Continuation(whole.prompt[len(solution) - context :], solution)
+    prompt = whole.prompt[len(solution) - context :]
+    return Continuation(opening + prompt[len(opening) :], solution)

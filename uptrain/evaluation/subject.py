@@ -15,6 +15,7 @@ from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_model, load_tokenizer
 from uptrain.checkpoint.manifest import library_versions
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.data.chats import chat_text
 from uptrain.errors import UserError
 from uptrain.evaluation.answer_cache import AnswerCache, key_of
 from uptrain.evaluation.backends import Continuation, Harness, loss_of, vllm_backend
@@ -95,7 +96,7 @@ class Subject(LM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options)
+        return chat_text(chat_history, self.tokenizer, **options)
 
     def help_first_process(self) -> None:
         """What the other processes do while the first one scores this model."""

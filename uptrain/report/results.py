@@ -29,7 +29,7 @@ class Answer(BaseModel):
     """Whether the start of the prompt was cut off to fit the model's context."""
     length: int | None = None
     depth: float | None = None
-    """In recall: the prompt's tokens, and how far through it the fact stands."""
+    """In recall: the prompt's tokens, and the middle of the fifth of it in which the fact stands."""
 
 
 class Window(BaseModel):
@@ -70,7 +70,7 @@ class Score(BaseModel):
     at_chance: bool = False
     change: Change | None = None
     shortened: int = 0
-    """In a loss on solutions: the problems that were cut to fit the context."""
+    """In recall and a loss on solutions: the problems that were cut to fit the context."""
     prompts: dict[str, str] = {}
     """Each task's first prompt, whole."""
     answers: list[Answer] = []

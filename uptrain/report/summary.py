@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from uptrain.report.results import LOSS, ModelResult, Results, Score
+from uptrain.report.results import LOSS, Change, ModelResult, Results, Score
 from uptrain.runtime.tables import text_table
 
 _TITLES = {
@@ -15,6 +15,7 @@ _TITLES = {
     "gsm8k_loss": "GSM8K loss",
     "humaneval_loss": "HumanEval loss",
 }
+_LARGE_CHANGE = 0.1
 _FLIPS_SHOWN_PER_TASK = 2
 _RESPONSE_CHARACTERS_SHOWN = 500
 
@@ -60,7 +61,14 @@ def _caveat(score: Score) -> str:
     """A share alone can mislead: guessing keeps half of an MMLU score of 50%."""
     if score.like_guessing:
         return " (at chance)"
-    return " (within noise)" if score.change and score.change.verdict == "within noise" else ""
+    assert score.change
+    return f" ({_verdict_in_words(score.change)})" if score.change.verdict == "within noise" else ""
+
+
+def _verdict_in_words(change: Change) -> str:
+    """With few questions even a total loss is within noise, and those words would say that it is nothing."""
+    is_large = change.retention is not None and abs(change.retention - 1) > _LARGE_CHANGE
+    return "too few samples to be sure" if is_large and change.verdict == "within noise" else change.verdict
 
 
 def change_in_words(score: Score) -> str:
@@ -83,7 +91,7 @@ def verdict_of(first: Score, score: Score) -> str:
     assert score.change
     if first.at_chance and score.at_chance:
         return "both at chance, so this shows nothing" if score.chance else "both score zero, so this shows nothing"
-    verdict = "differs" if score.metric == "kl" and score.change.verdict == "worse" else score.change.verdict
+    verdict = "differs" if score.metric == "kl" and score.change.verdict == "worse" else _verdict_in_words(score.change)
     return verdict + ", and at chance" * score.like_guessing
 
 
@@ -159,6 +167,9 @@ def method_notes(results: Results) -> list[str]:
             part = f"a sample of {score.count:,} of" if score.count < score.total else "all"
             measure = "nats a token of the reference solutions," if score.metric == LOSS else score.metric
             method = f"{score.shots}-shot {measure} on {part} {score.total:,} questions"
+        if lengths := sorted({answer.length for answer in score.answers if answer.length}):
+            method += f", in prompts of {' and '.join(f'{length:,}' for length in lengths)} tokens"
+        method += f"; chance is {score.chance:.1%}" * bool(score.chance)
         method += "; lower is better" * (not score.higher_is_better)
         if cut := max(sum(answer.truncated for answer in model.scores[task].answers) for model in results.models):
             method += f"; {cut:,} of the prompts lost their start to fit the context"

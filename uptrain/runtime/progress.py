@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
@@ -18,6 +19,12 @@ def show_logs() -> None:
     log.handlers = [_AboveProgressBars()]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what is found each time that an input is opened."""
+    log.warning("%s", message)
 
 
 def progress_bar(description: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]":

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from uptrain.settings.gpus import CARDS
-from uptrain.settings.numbers import parse_count, parse_length, parse_share
-from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped
+from uptrain.settings.numbers import LARGEST_COUNT, parse_count, parse_length, parse_share
+from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
 SELF = "self"
 DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
@@ -35,7 +35,12 @@ def _known_card(name: str) -> str:
     return name.lower()
 
 
-Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+# The upper limits are far above real use. They turn a slip into a refusal, where it would fill the memory or never end.
+Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=LARGEST_COUNT)]
+Items = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=10**6)]
+Width = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=2**16)]
+BatchTokens = Annotated[int, BeforeValidator(parse_length), Field(gt=0, le=2**28)]
+SequenceTokens = Annotated[int, BeforeValidator(parse_length), Field(gt=0, le=2**24)]
 Share = Annotated[float, BeforeValidator(parse_share), Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
@@ -44,7 +49,7 @@ Effort = Literal["quick", "default", "thorough"]
 Server = Literal["transformers", "vllm", "sglang", "llama.cpp"]
 SERVERS: tuple[Server, ...] = get_args(Server)
 Weights = Literal["all", "blocks", "attention", "lora"]
-Length = Annotated[int, BeforeValidator(parse_length), Field(ge=16)]
+Length = Annotated[SequenceTokens, Field(ge=16)]
 Lengths = Annotated[list[Length], BeforeValidator(_as_list), Field(min_length=1)]
 
 
@@ -64,11 +69,11 @@ class ConvertSettings(Tracked):
     """Keep this share of the KV cache, such as 25%, in the best shape that fits and loads on --server."""
     server: Server = "transformers"
     """Refuse any shape that this server can't run."""
-    groups: Count | None = None
+    groups: Width | None = None
     """Keep this many KV heads' worth of cache. 1 is multi-query attention."""
-    latent: Count | None = None
+    latent: Width | None = None
     """Cache one latent of this rank for all heads, as a stock DeepseekV3."""
-    rope_dim: Count | None = None
+    rope_dim: Width | None = None
     """With --latent, how many rotating numbers are cached beside it (default: about an eighth of the rank)."""
     out: Folder | None = None
     """New folder for the result (default: NAME-gqaGROUPS or NAME-latentRANK in the current folder)."""
@@ -76,7 +81,7 @@ class ConvertSettings(Tracked):
     """How heads are merged. --cache, --latent and --calibration imply fit, which keeps far more quality."""
     calibration: Name | None = None
     """Text for fit: local files, a hub dataset, or self (the default) for text that the model writes."""
-    widen: Count = 1
+    widen: Width = 1
     """With fit, store GROUPS/WIDEN heads that are WIDEN times as wide: the same cache, a better fit."""
     context: Length | None = None
     """With fit, the longest distance that the result must handle, such as 32k (default: the model's context)."""
@@ -128,7 +133,7 @@ class TrainSettings(Tracked):
     data: Annotated[Name, BeforeValidator(_as_mixture)] = SELF
     """Local files, a hub dataset, self for text that the source model writes, or a mixture: web/=3,code/=1."""
     tokens: Count | None = None
-    """The budget, such as 500M or 2e9."""
+    """The budget, such as 40k (40,000), 500M or 2e9."""
     pretrain_tokens: Count | None = None
     """How many tokens the model was pre-trained on. Without --tokens, the budget is --fraction of it."""
     fraction: Share = 0.05
@@ -139,15 +144,15 @@ class TrainSettings(Tracked):
     """distill learns from the source model's logits; ce is the paper's continued pre-training."""
     weights: Weights | None = None
     """What trains: all, blocks (all but the embeddings), attention or lora (default: blocks, or all with ce)."""
-    lora_rank: Count = 64
+    lora_rank: Width = 64
     """With --weights lora, the adapters' rank. K and V train in full."""
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
-    seq_len: Annotated[Count, Field(ge=2)] | None = None
+    seq_len: Annotated[SequenceTokens, Field(ge=2)] | None = None
     """Tokens per training sequence (default: from the budget, 256 to 2048)."""
-    batch_tokens: Count | None = None
+    batch_tokens: BatchTokens | None = None
     """Tokens per optimiser step, over all processes (default: from the budget)."""
-    micro_batch_tokens: Count = 4096
+    micro_batch_tokens: BatchTokens = 4096
     """The most tokens that one process runs at once, in whole sequences. Lower it to save memory."""
     activation_checkpointing: Literal["auto", "always", "never"] = "auto"
     """Recompute each block in the backward pass to save memory. auto does so only if the activations won't fit."""
@@ -196,11 +201,11 @@ class EvalSettings(Tracked):
     """Read the sets from this folder, in their original formats, instead of the hub."""
     limit: Count | None = None
     """Score a seeded sample of this many questions from each benchmark (default: all, but 64 in solutions)."""
-    answer_tokens: Count | None = None
+    answer_tokens: SequenceTokens | None = None
     """Cut written answers off here, since a damaged model rambles (default: the task's limit; 1,024 in humaneval)."""
     text: Name | None = None
     """Text for perplexity and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
-    windows: Count = 40
+    windows: Items = 40
     """How many windows of 512 tokens perplexity and kl are measured on."""
     recall_lengths: Lengths = [256, 1024, 4096]
     """The prompts' lengths in tokens, each cut to the models' context (default: 256,1024,4096)."""
@@ -208,7 +213,7 @@ class EvalSettings(Tracked):
     """Put questions through each model's chat template, except in recall, humaneval and solutions."""
     backend: Literal["transformers", "vllm"] = "transformers"
     """What answers the questions. perplexity, kl and solutions always use transformers."""
-    batch_size: Count | None = None
+    batch_size: Items | None = None
     """Questions per batch (default: 8, or 1 for multiple choice on a CPU)."""
     min_retention: Share | None = None
     """Exit with status 3 unless each model keeps this share of each of the first one's scores, such as 0.98."""
@@ -227,7 +232,7 @@ class EvalSettings(Tracked):
         suite = read_yaml(find_yaml(str(values["suite"]), "suite", shipped("eval/suites")))
         if not isinstance(suite, dict) or suite.keys() - SUITE_KEYS:
             raise ValueError(f"a suite has lines of `key: value`, with keys from {', '.join(SUITE_KEYS)}")
-        return suite | values
+        return without_blanks(suite) | values
 
     @field_validator("tasks")
     @classmethod
@@ -246,15 +251,15 @@ class PlanSettings(Settings):
     """Hub name or folder. Only its config.json is read."""
     context: Length | None = None
     """Tokens in each request, such as 32k (default: the model's context, up to 8k)."""
-    batch: Count = 32
+    batch: Items = 32
     """Requests served at once."""
     gpu: Annotated[str, AfterValidator(_known_card)] = "h100"
     """b200, h200, h100, h100-pcie, a100, a100-40, l40s, l4 or rtx4090."""
-    gpu_memory: Annotated[float, Field(ge=0.1)] | None = None
+    gpu_memory: Annotated[float, Field(ge=0.1, le=10**6)] | None = None
     """Each GPU's memory in GB, for another card."""
-    gpu_bandwidth: Annotated[float, Field(gt=0)] | None = None
+    gpu_bandwidth: Annotated[float, Field(ge=0.1, le=10**6)] | None = None
     """Each GPU's memory bandwidth in GB/s, for another card."""
-    gpus: Count | None = None
+    gpus: Items | None = None
     """How many GPUs serve one copy of the model (default: the fewest that hold it)."""
     pretrain_tokens: Count | None = None
     """How many tokens the model was pre-trained on (default: 2T is assumed)."""
@@ -272,7 +277,7 @@ class ExportSettings(Settings):
 class BenchSettings(Settings):
     models: Annotated[list[Name], Field(min_length=1)]
     """Hub names or folders. Each is compared with the first."""
-    batches: Annotated[list[Count], BeforeValidator(_as_list), Field(min_length=1)] = [1, 8, 32]
+    batches: Annotated[list[Items], BeforeValidator(_as_list), Field(min_length=1)] = [1, 8, 32]
     """Batch sizes to decode at (default: 1,8,32)."""
     contexts: Lengths | None = None
     """Context lengths to decode at (default: 128,2k,8k, each cut to the models' context)."""

@@ -1,23 +1,38 @@
 """Numbers as people write them."""
 
+import re
 from decimal import Decimal, InvalidOperation
 
 GIB = 2**30
+LARGEST_COUNT = 10**15
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_LARGEST_COUNT = 10**15
+_BINARY_SUFFIXES = {"k": 2**10, "m": 2**20}
 
 
 def parse_count(value: object) -> object:
-    """Read `500M`, `2e9` or `1_000` as an integer."""
+    """Read an amount such as `500M`, `2e9` or `1,000` as an integer."""
+    return _whole_number(value, _SUFFIXES)
+
+
+def parse_length(value: object) -> object:
+    """Read a sequence or batch of `128k` as 131,072 tokens, as model makers mean it."""
+    return _whole_number(value, _SUFFIXES | _BINARY_SUFFIXES)
+
+
+def _whole_number(value: object, suffixes: dict[str, int]) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if not isinstance(value, str):
         return value
     text = value.strip().lower()
-    scale = _SUFFIXES.get(text[-1:], 1)
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise ValueError(f"this could be {text[:-4]} or {text.replace('.', '')}, so write it without the point")
+    if re.fullmatch(r"[1-9]\d{0,2}([,\s]\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    scale = suffixes.get(text[-1:], 1)
     try:
         number = Decimal(text if scale == 1 else text[:-1])
-        if abs(number) <= _LARGEST_COUNT / scale and (number * scale) % 1 == 0:
+        if abs(number) <= LARGEST_COUNT / scale and (number * scale) % 1 == 0:
             return int(number * scale)
     except (InvalidOperation, ArithmeticError):
         pass
@@ -29,13 +44,6 @@ def parse_share(value: object) -> object:
     if isinstance(value, str) and value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
     return value
-
-
-def parse_length(value: object) -> object:
-    """Read a context of `128k` as 131,072 tokens, as model makers mean it."""
-    if isinstance(value, str) and value.strip()[-1:] in ("k", "K") and value.strip()[:-1].isdigit():
-        return int(value.strip()[:-1]) * 1024
-    return parse_count(value)
 
 
 def count_in_words(count: int) -> str:

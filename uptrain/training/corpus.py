@@ -1,26 +1,29 @@
 """The tokens that a run trains on, and those it holds out."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data import parts
-from uptrain.data.generated import generate_documents
+from uptrain.data.generated import generate_documents, require_writer
 from uptrain.data.mixture import Mixture
 from uptrain.data.packed import Packed
 from uptrain.data.parts import Cursor, Parts, write_part
+from uptrain.data.sources import documents
 from uptrain.data.spans import Batch, SpanCorruption
 from uptrain.data.store import TokenStore, write_store
 from uptrain.data.tokens import HELD_OUT_TOKENS, Split, Tokens, hold_out, take, tokenised, without
 from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
-from uptrain.runtime.folders import staged
+from uptrain.runtime.folders import is_occupied, staged, work_folder_of
 from uptrain.runtime.hardware import best_device, inference_dtype
 from uptrain.runtime.progress import log, progress_bar
 from uptrain.settings import SELF
@@ -33,15 +36,23 @@ class Corpus:
     """Every batch is a pure function of the seed and the step."""
 
     def __init__(
-        self, folder: Path, mixture: Mixture, schedule: Schedule, seed: int, corruption: SpanCorruption | None = None
+        self,
+        folder: Path,
+        mixture: Mixture,
+        schedule: Schedule,
+        seed: int,
+        corruption: SpanCorruption | None = None,
+        opening: Sequence[int] = (),
     ) -> None:
+        """`opening` is the BOS token, if the model expects one."""
+        self._opening = torch.tensor(opening, dtype=torch.long)
         self.mixture, self.schedule, self._corruption = mixture, schedule, corruption
         counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
         self._sources = [Parts(folder / f"source-{n}", count, schedule.seq_len, seed) for n, count in enumerate(counts)]
         self.held_out = [
-            self._as_task(batch)
+            self._as_task([sequence])
             for source, tokens in zip(self._sources, mixture.counts(HELD_OUT_TOKENS), strict=True)
-            for batch in _sequences_of(TokenStore(source.folder / "held-out"), tokens, schedule.seq_len)
+            for sequence in _sequences_of(TokenStore(source.folder / "held-out"), tokens, schedule.seq_len)
         ]
 
     @property
@@ -55,7 +66,7 @@ class Corpus:
 
     def batch(self, sequences: Iterable[int]) -> Batch:
         places = map(self.mixture.place, sequences)
-        return self._as_task(Packed.joined([self._sources[source].sequence(number) for source, number in places]))
+        return self._as_task([self._sources[source].sequence(number) for source, number in places])
 
     def discard_before(self, step: int) -> None:
         for source, count in zip(self._sources, self._counts(step), strict=True):
@@ -72,11 +83,26 @@ class Corpus:
                 stack.enter_context(source.writing(data, deepcopy(tokenizer), barred))
             yield
 
-    def _as_task(self, batch: Packed) -> Batch:
+    def _as_task(self, sequences: list[Packed]) -> Batch:
+        batch = Packed.joined([self._opened(sequence) for sequence in sequences])
         return self._corruption.of_packed(batch) if self._corruption else batch
+
+    def _opened(self, sequence: Packed) -> Packed:
+        """Most sequences start inside a document. BOS replaces their first token, which the one before predicts."""
+        return replace(sequence, token_ids=torch.cat([self._opening, sequence.token_ids[len(self._opening) :]]))
 
     def _counts(self, step: int) -> list[int]:
         return self.mixture.counts(step * self.schedule.sequences_per_step)
+
+
+def require_readable(mixture: Mixture, schedule: Schedule, config: PreTrainedConfig, out: Path) -> None:
+    """Fail now for a source that is missing, or that would take days to write."""
+    is_written = is_occupied(out) or (work_folder_of(out) / "corpus").exists()
+    for data, tokens in zip(mixture.sources, mixture.counts(schedule.tokens), strict=True):
+        if data == SELF:
+            require_writer(config, 0 if is_written else tokens)
+        else:
+            documents(data)
 
 
 def corpus_bytes(mixture: Mixture, schedule: Schedule) -> int:

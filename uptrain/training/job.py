@@ -20,12 +20,11 @@ from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
 from uptrain.checkpoint.origin import as_source, find_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
-from uptrain.data.generated import require_writer
 from uptrain.data.identity import with_present_identities
 from uptrain.data.mixture import Mixture
 from uptrain.data.seen import Seen
-from uptrain.data.sources import documents
 from uptrain.data.spans import SpanCorruption
+from uptrain.data.tokens import opening_ids
 from uptrain.engine.attention import kernel_name
 from uptrain.engine.loading import load_pair
 from uptrain.engine.loop import Loop
@@ -43,7 +42,7 @@ from uptrain.runtime.launch import Launch, join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
-from uptrain.training.corpus import Corpus, corpus_bytes, write_corpus
+from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, write_corpus
 from uptrain.training.stores import Stores
 
 _SECONDS_TO_SEE_THE_FOLDER = 90
@@ -75,11 +74,7 @@ def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> Schedule:
     schedule = Schedule.of(settings, context_of(config))
     if os.environ.get("RANK", "0") == "0":
         require_login(settings.wandb_project)
-    for data in Mixture.of(settings.data).sources:
-        if data == SELF:
-            require_writer(config)
-        else:
-            documents(data)
+    require_readable(Mixture.of(settings.data), schedule, config, settings.out)
     return schedule
 
 
@@ -227,7 +222,7 @@ class _Job:
             time.sleep(0.2)
         config = self.student.config
         corruption = SpanCorruption(self.tokenizer, config) if config.is_encoder_decoder else None
-        corpus = _NotedCorpus(folder, self.mixture, self.schedule, seed, corruption)
+        corpus = _NotedCorpus(folder, self.mixture, self.schedule, seed, corruption, opening_ids(self.tokenizer))
         corpus.stores = self.stores
         return corpus
 
