@@ -56,3 +56,9 @@ def test_tokens_beyond_the_embedding_are_spelled_out(source, tmp_path):
 def test_a_tokenizer_whose_own_pieces_lie_beyond_the_embedding_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"18 token\(s\) beyond the 300 of its embedding"):
         tokenizer_of(tiny.save(tiny.model(vocab_size=300), tmp_path / "model"))
+
+
+def test_a_byte_order_mark_that_transformers_refuses_is_named(source):
+    (source / "config.json").write_text(json.dumps(tiny.config_of(source)), encoding="utf-8-sig")
+    with pytest.raises(UserError, match=r"config\.json\. Save it without a byte-order mark"):
+        tokenizer_of(source)

@@ -152,8 +152,8 @@ def test_a_task_that_runs_code_outside_the_sandbox_is_refused(tmp_path):
 
 
 def read_the_code(prompt):
-    key = re.search(r"(\w+) code is$", prompt)[1]
-    found = re.search(rf"The {key} code is (\d+)", prompt)
+    key = re.search(r"(\w+) is$", prompt)[1]
+    found = re.search(rf"Code {key} is (\d+)", prompt)
     return f" {found[1]}." if found else " none"
 
 

@@ -1,5 +1,6 @@
 """Load a checked checkpoint through transformers, without running any code that came with it."""
 
+import codecs
 import inspect
 
 import torch
@@ -39,6 +40,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(checkpoint.location.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
+        for file in checkpoint.location.folder.glob("*config.json"):
+            if file.read_bytes().startswith(codecs.BOM_UTF8):
+                raise UserError(f"transformers can't read {file}. Save it without a byte-order mark.") from None
         raise UserError(f"{problem}: {one_line(error)}") from None
     # Without tokenizer files, transformers returns one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

@@ -72,7 +72,7 @@ class Recall:
                 question=number,
                 correct=bool(re.match(rf"\s*{question.code}(?!\d)", response)),
                 response=response,
-                asked=question.prompt.rpartition("\n")[2],
+                asked=question.prompt.rpartition(". ")[2],
                 expected=question.code,
                 truncated=size + _ANSWER_TOKENS > subject.max_length,
                 length=question.length,
@@ -94,8 +94,9 @@ class Recall:
 def _question(length: int, depth: float, tokenizer: PreTrainedTokenizerBase, chooser: random.Random) -> Question:
     """As many facts as fit, and filler only once every key is used."""
     keys, codes = chooser.sample(_KEYS, len(_KEYS)), chooser.sample(_CODES, len(_KEYS))
-    fact, *decoys = (f"The {key} code is {code}." for key, code in zip(keys, codes, strict=True))
-    ending = f"\nAs stated, the {keys[0]} code is"
+    fact, *decoys = (f"Code {key} is {code}." for key, code in zip(keys, codes, strict=True))
+    # Wording matters to small models: among 75 codes SmolLM2-135M got 12 of 12 with this, and 2 with a bare repeat.
+    ending = f" Again, code {keys[0]} is"
 
     def sentences() -> Iterator[str]:
         yield from decoys
