@@ -1,4 +1,4 @@
-"""Turn off each part of the fit in turn, into eval/fit-ablation.json. Scores are on WikiText-2's validation set."""
+"""Change each part of a fit's steps in turn, into eval/fit-ablation.json. Scores are on WikiText-2's validation set."""
 
 import argparse
 import os
@@ -9,24 +9,16 @@ from pathlib import Path
 from measuring import record, usage_of
 from quality import quality
 
+from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert import convert
-from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.convert.fit import job
 from uptrain.settings import ConvertSettings
 
-FULL = Plan(
-    window=256, held_out=2, analysis=18, refit=24, curvature=4, block_steps=24, model_steps=24, first_block_steps=48
-)
-NO_BLOCK_PASS = replace(FULL, refit=0, block_steps=0, first_block_steps=0)
-CLOSED_FORM = replace(NO_BLOCK_PASS, model_steps=0)
 VARIANTS = {
-    "all passes": FULL,
-    "no refit": replace(FULL, refit=0),
-    "no model pass": replace(FULL, model_steps=0),
-    "no block pass": NO_BLOCK_PASS,
-    "closed form": CLOSED_FORM,
-    "closed form, neighbours grouped": replace(CLOSED_FORM, regroup=False),
-    "closed form, no drills": replace(CLOSED_FORM, drills=False),
-    "closed form, sink unprotected": replace(CLOSED_FORM, openings=False, first_tokens=0),
+    "default": {},
+    "no layer loss": {"layer_weight": 0},
+    "momentum 0.9": {"momentum": 0.9},
+    "no guard on first tokens": {"guards_first_tokens": False},
 }
 
 
@@ -35,22 +27,18 @@ def main() -> None:
     parser.add_argument("data_dir", type=Path, help="Holds corpus/ and wikitext2/.")
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--groups", type=int, default=2)
-    parser.add_argument("--only", nargs="+", default=[""], help="Run the variants whose names start with these.")
+    parser.add_argument("--only", nargs="+", default=list(VARIANTS), choices=VARIANTS)
     arguments = parser.parse_args()
-    data, prefix = arguments.data_dir, f"{arguments.model} --groups {arguments.groups}"
-    record("fit-ablation", f"{prefix}: original", quality(arguments.model, data, "valid"))
-    for name, plan in VARIANTS.items():
-        if not name.startswith(tuple(arguments.only)):
-            continue
-        PLANS["default"] = plan
+    data, usual = arguments.data_dir, job.METHOD
+    options = {"model": arguments.model, "groups": arguments.groups, "calibration": data / "corpus", "effort": "quick"}
+    for name in arguments.only:
+        job.METHOD = replace(usual, **VARIANTS[name])
         with tempfile.TemporaryDirectory() as out:
             with usage_of(os.getpid()) as usage:
-                convert(
-                    ConvertSettings(
-                        model=arguments.model, groups=arguments.groups, calibration=data / "corpus", out=out
-                    )
-                )
-            record("fit-ablation", f"{prefix}: {name}", quality(out, data, "valid") | {"seconds": usage.seconds})
+                convert(ConvertSettings(out=out, **options))
+            figures = {"held_out_kl": read_manifest(Path(out)).stages[-1].results["held_out_kl"]}
+            figures |= quality(out, data, "valid") | {"seconds": usage.seconds}
+            record("fit-ablation", f"{arguments.model} --groups {arguments.groups}: {name}", figures)
 
 
 if __name__ == "__main__":

@@ -31,14 +31,14 @@ from uptrain.data.mixture import Mixture
 from uptrain.data.parts import write_part
 from uptrain.data.store import write_store
 from uptrain.engine.attention import kernel_name
-from uptrain.engine.loading import load_pair
+from uptrain.engine.method import Method
 from uptrain.engine.schedule import Schedule
 from uptrain.engine.trainer import Trainer
 from uptrain.engine.weights import trains_in_full
 from uptrain.families import family_of
 from uptrain.runtime.hardware import best_device, device_name, has_fast_bfloat16
 from uptrain.runtime.launch import Launch
-from uptrain.settings import TrainSettings, Weights
+from uptrain.settings import Weights
 from uptrain.training.corpus import Corpus
 
 DEVICE = best_device()
@@ -94,12 +94,9 @@ def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = Fal
     write_part(folder / "source-0", 0, shape.token_ids(), None)
     write_store(folder / "source-0/held-out", shape.token_ids())
     corpus = Corpus(folder, Mixture.of("random"), schedule, seed=0)
-    options = {"weights": shape.weights, "micro_batch_tokens": schedule.batch_tokens, "compile": compiled}
-    options |= {"activation_checkpointing": "never", "learning_rate": LEARNING_RATE}
-    settings = TrainSettings(model="random", out=folder, tokens=1, **options)
-    launch, student = Launch(DEVICE), shape.student()
-    pair = load_pair(student, shape.teacher() if distill else None, settings, DTYPE, launch)
-    trainer = Trainer(pair, corpus, settings, launch)
+    options = {"micro_batch_tokens": schedule.batch_tokens, "activation_checkpointing": "never", "compile": compiled}
+    method, student = Method(shape.weights, learning_rate=LEARNING_RATE, **options), shape.student()
+    trainer = Trainer(student, shape.teacher() if distill else None, corpus, method, DTYPE, Launch(DEVICE))
     losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
     flops = trainer.flops.of(corpus.batch(schedule.sequences(0)))
     return Run(losses[0], list(ends), kernel_name(DEVICE, DTYPE, student.config), flops / trainer.flops.peak)
@@ -109,7 +106,7 @@ def stock_model(checkpoint: Checkpoint, weights: Weights | None) -> transformers
     model = skeleton(checkpoint.config)
     model.config.use_cache = False
     for name, read in checkpoint.tensors.items():
-        trains = weights is not None and trains_in_full(name, weights, family_of("llama"))
+        trains = weights is not None and trains_in_full(name, Method(weights), family_of("llama"))
         weight = torch.nn.Parameter(read().to(torch.float32 if trains else DTYPE), trains)
         model.get_submodule(name.removesuffix(".weight")).weight = weight
     model.tie_weights()

@@ -15,15 +15,17 @@ KILLED_AT_A_SAVE = """
 import os, signal, sys, torch
 from uptrain.cli import main
 from uptrain.convert.fit import effort, workspace
+from uptrain.engine.state import Saves
 torch.set_num_threads(1)
 effort.PLANS["default"] = effort.{plan!r}
-real = workspace.Workspace.save
-def save(self, name, *rest):
-    if name == {name!r}:
-        os.kill(os.getpid(), signal.SIGKILL)
-    real(self, name, *rest)
-workspace.Workspace.save = save
-main(sys.argv[1:])
+def killing(real):
+    def save(self, name, *rest):
+        if name == {name!r}:
+            os.kill(os.getpid(), signal.SIGKILL)
+        real(self, name, *rest)
+    return save
+workspace.Workspace.save, Saves.save = killing(workspace.Workspace.save), killing(Saves.save)
+sys.exit(main(sys.argv[1:]))
 """
 
 

@@ -16,7 +16,7 @@ VARIANTS = [*tiny.FAMILIES, *tiny.VARIANTS]
 CANNOT_WIDEN = {"olmo2", "olmoe", "phi3", "qwen3", "stablelm"} | {
     v for v in VARIANTS if v.endswith(("-norms", "-clipped"))
 }
-BRIEF = Plan(window=64, held_out=2, analysis=3, refit=6, curvature=1, block_steps=2, model_steps=2)
+BRIEF = Plan(window=64, held_out=2, calibration=6, steps=3)
 
 
 @pytest.fixture(params=VARIANTS)

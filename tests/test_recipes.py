@@ -27,7 +27,7 @@ def recipe(tmp_path, text):
 def test_every_shipped_recipe_is_valid_and_runs_on_a_tiny_model(name, corpus, tmp_path, monkeypatch):
     conversion, uptraining, _ = (load_recipe(name).settings(schema) for schema in STAGES.values())
     assert (conversion.method, uptraining.loss) == (("mean", "ce") if name.endswith("-paper") else ("fit", "distill"))
-    monkeypatch.setitem(PLANS, conversion.effort, Plan(32, 1, 2, 2, 1, 1, 1))
+    monkeypatch.setitem(PLANS, conversion.effort, Plan(32, 1, 2, 1))
     monkeypatch.setattr("datasets.load_dataset", lambda path, *_, **__: hub_dataset(path))
     source = tiny.save(tiny.t5() if name.startswith("t5") else tiny.model(), tmp_path / "source")
     results = run(load_recipe(name), model=source, groups=2, tokens=1024, tasks="kl", text=corpus, windows=2)

@@ -19,7 +19,7 @@ IDS = torch.randint(1, 200, (2, 9), generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(params=["tied", "untied"])
 def source(request, tmp_path, monkeypatch):
-    fit_briefly(monkeypatch, Plan(48, 2, 3, 0, 2, 2, 6))
+    fit_briefly(monkeypatch, Plan(48, 2, 6, 8))
     return tiny.save(tiny.t5(untied=request.param == "untied"), tmp_path / "source")
 
 

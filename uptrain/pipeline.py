@@ -22,7 +22,15 @@ from uptrain.evaluation import sets
 from uptrain.recipe import STAGES, Recipe
 from uptrain.report.results import RESULTS, Results
 from uptrain.runtime.digests import file_digest
-from uptrain.runtime.folders import differences, is_occupied, require_free, work_folder_of, working_on, write_atomically
+from uptrain.runtime.folders import (
+    differences,
+    is_occupied,
+    require_free,
+    require_idle,
+    work_folder_of,
+    working_on,
+    write_atomically,
+)
 from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings, EvalSettings, Settings, TrainSettings
 from uptrain.targets import Target
@@ -108,7 +116,7 @@ def _checked_stages(
             models=[conversion.model],
             texts=list(filter(None, [conversion.calibration])),
             other_inputs={},
-            work=lambda: log.info("%s", convert.convert(conversion, (target, converter)).summary()),
+            work=lambda: _report(convert.convert(conversion, (target, converter))),
             says_it_is_done=lambda: _is_converted(conversion, target),
         ),
         _Stage(
@@ -137,6 +145,7 @@ def _checked_stages(
 
 def _bring_up_to_date(stage: _Stage, record: _Record, file: Path) -> None:
     out = stage.out
+    require_idle(out)
     identity = stage.settings.model_dump(mode="json", exclude=_INCIDENTAL | _PATHS) | stage.inputs()
     written = record.outputs.get(out.name)
     if changed := _changes(record.stages.get(out.name, identity), identity, stage.settings):
@@ -212,3 +221,8 @@ def _set_aside(folder: Path) -> None:
     if is_occupied(folder):
         names = (folder.with_name(f"{folder.name}.old-{number}") for number in count(1))
         log.warning("Kept it as %s.", folder.rename(next(name for name in names if not name.exists())))
+
+
+def _report(conversion: convert.Conversion | None) -> None:
+    if conversion:
+        log.info("%s", conversion.summary())

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -10,25 +11,14 @@ from tests import launches, tiny
 from tests.conversions import divergence, fit_briefly, grouped
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert.fit.effort import PLANS, Plan, plan_for
-from uptrain.convert.fit.refit import refit_output
+from uptrain.convert.fit.job import METHOD
 from uptrain.errors import UserError
 from uptrain.evaluation import evaluate
 from uptrain.settings import EvalSettings, TrainSettings
 from uptrain.training import train
 
-# Held-out text has no drills, so they would hide what a pass gains on so few tokens.
-SMALL = Plan(
-    window=48,
-    held_out=2,
-    analysis=4,
-    refit=12,
-    curvature=2,
-    block_steps=12,
-    model_steps=12,
-    first_block_steps=12,
-    drills=False,
-)
-CLOSED_FORM = replace(SMALL, refit=0, block_steps=0, model_steps=0, first_block_steps=0)
+SMALL = Plan(window=48, held_out=2, calibration=6, steps=18)
+CLOSED_FORM = replace(SMALL, steps=1)
 
 
 @pytest.fixture
@@ -52,7 +42,7 @@ def assert_lossless(folder, source):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_as_many_groups_as_heads_is_lossless(family, widen, fit, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source")
-    out = fit(source, tiny.HEADS, replace(SMALL, block_steps=2, model_steps=2, first_block_steps=2), widen=widen)
+    out = fit(source, tiny.HEADS, CLOSED_FORM, widen=widen)
     assert_lossless(out, source)
     assert tiny.config_of(out)["num_key_value_heads"] == tiny.HEADS // widen
 
@@ -94,59 +84,42 @@ def test_rotated_and_rescaled_copies_merge_without_loss_wherever_they_sit(family
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
-def test_each_pass_and_widening_help(family, fit, tmp_path):
+def test_the_closed_form_the_steps_and_widening_each_help(family, fit, tmp_path):
     source = tiny.save(tiny.model(family), tmp_path / "source", bos=family == "llama")
-    pooled = grouped(source, 2)
-    assert divergence(fit(source, 2, CLOSED_FORM, "closed"), source) < divergence(pooled, source)
-    closed, refined = results_of(tmp_path / "closed"), results_of(fit(source, 2))
-    assert refined["held_out_kl"]["model"] < refined["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
-    assert any(layer["errors"]["refitted"] < layer["errors"]["closed form"] for layer in refined["layers"])
+    closed, refined = fit(source, 2, CLOSED_FORM, "closed"), fit(source, 2, replace(SMALL, steps=60))
+    ids = torch.tensor(tiny.tokenizer()(" ".join(tiny.sentences(20, seed=9))).input_ids[:192]).view(4, 48)
+    found = [divergence(each, source, input_ids=ids) for each in (refined, closed, grouped(source, 2))]
+    assert found == sorted(found) and results_of(refined)["kept"] == "refined"
     widened = results_of(fit(source, 2, CLOSED_FORM, "widened", widen=2))
-    assert widened["held_out_kl"]["blocks"] < closed["held_out_kl"]["blocks"]
+    assert widened["held_out_kl"]["closed form"] < results_of(closed)["held_out_kl"]["closed form"]
 
 
 def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
-    monkeypatch.setattr("uptrain.convert.fit.block_pass._STEP_SIZES", [1e3] * 4)
-    monkeypatch.setattr("uptrain.convert.fit.model_pass._STEP_SIZE", 1e3)
-    monkeypatch.setattr(
-        "uptrain.convert.fit.job.refit_output", lambda block, *_: [matrix * torch.nan for matrix in block.matrices()]
-    )
+    monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, learning_rate=9.0))
     out = fit(source, 2)
-    assert results_of(out)["kept"] == "blocks"
-    assert [layer["kept"] for layer in results_of(out)["layers"]] == ["closed form"] * tiny.LAYERS
+    kl = results_of(out)["held_out_kl"]
+    assert results_of(out)["kept"] == "closed form" and kl["refined"] > 2 * kl["closed form"]
     assert divergence(out, source) < divergence(grouped(source, 2), source)
 
 
-def test_a_stray_huge_activation_does_not_spoil_the_refit(source, fit, monkeypatch):
-    def with_a_stray_sink(block, inputs, *rest):
-        inputs = inputs.clone()
-        inputs[:, 1] *= 1000
-        return refit_output(block, inputs, *rest)
-
-    monkeypatch.setattr("uptrain.convert.fit.job.refit_output", with_a_stray_sink)
-    layers = results_of(fit(source, 2, replace(CLOSED_FORM, refit=12)))["layers"]
-    assert [layer["kept"] for layer in layers] == ["refitted"] * tiny.LAYERS
+def test_steps_that_diverge_leave_the_closed_form(source, fit, monkeypatch):
+    monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, learning_rate=1e30))
+    out = fit(source, 2)
+    assert list(results_of(out)["held_out_kl"]) == ["closed form"] and tiny.logits(out).isfinite().all()
 
 
-def test_the_first_block_learns_openings_better_from_its_own_batches(source, fit):
-    openings = torch.randint(tiny.VOCABULARY, (500, 3), generator=torch.Generator().manual_seed(0))
-    own, usual = (fit(source, 2, replace(SMALL, first_block_steps=steps), f"out{steps}") for steps in (12, 0))
-    wanted, *found = (
-        tiny.load(each)(openings, output_hidden_states=True).hidden_states[1] for each in (source, own, usual)
-    )
-    assert (found[0] - wanted).norm() < (found[1] - wanted).norm()
-
-
-def test_the_model_pass_leaves_the_first_block_alone(source, fit, monkeypatch):
-    moved = tiny.weights(fit(source, 2, out="moved"))
-    monkeypatch.setattr("uptrain.convert.fit.model_pass._STEP_SIZE", 0)
-    changed = [name for name, still in tiny.weights(fit(source, 2)).items() if not torch.equal(still, moved[name])]
-    assert {name.split(".")[2] for name in changed} == {"1"}
+def test_another_models_unfinished_fit_is_left_alone(source, fit, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("uptrain.convert.fit.job.Trainer", None)
+        fit(source, 2)
+    with pytest.raises(UserError, match="unfinished fit of another model"):
+        fit(tiny.save(tiny.model(seed=1), tmp_path / "other"), 2)
+    assert list(tmp_path.glob("out.partial/*/closed-form-1"))
 
 
 def test_only_a_large_model_on_a_cpu_gets_a_smaller_default():
     assert plan_for("default", 10**8, "cpu") == plan_for("default", 10**10, "cuda") == PLANS["default"]
-    assert PLANS["quick"].batches < plan_for("default", 10**10, "cpu").batches < PLANS["default"].batches
+    assert plan_for("default", 10**10, "cpu").windows < PLANS["default"].windows
 
 
 def test_results_follow_the_seed(source, fit):
@@ -161,15 +134,28 @@ def test_a_model_too_large_to_hold_gives_the_same_weights(source, fit, monkeypat
     tiny.assert_same_weights(fit(source, 2, calibration="self"), held)
 
 
-@pytest.mark.parametrize(("name", "reused"), [("closed-form-0", 0), ("blocks-1", 1), ("model-1", 2)])
-def test_a_killed_conversion_resumes_to_the_same_weights(name, reused, source, corpus, fit, tmp_path, caplog):
+@pytest.mark.parametrize(("name", "step"), [("statistics-0", None), ("closed-form-0", None), (16, 8), (18, 16)])
+def test_a_killed_conversion_resumes_to_the_same_weights(name, step, source, corpus, fit, tmp_path, caplog):
     program = launches.KILLED_AT_A_SAVE.format(plan=SMALL, name=name)
     arguments = ["convert", source, "--groups", "2", "--calibration", corpus, "--out", "out"]
     assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == -signal.SIGKILL
     assert not (tmp_path / "out").exists()
     resumed = fit(source, 2)
-    assert caplog.text.count("fitted by an earlier run") == reused
+    assert re.findall(r"Resuming from step (\d+)", caplog.text) == [str(step)] * bool(step)
     tiny.assert_same_weights(resumed, fit(source, 2, out="straight"))
+
+
+@pytest.mark.parametrize("config", ["ddp", "fsdp"])
+def test_two_processes_give_the_fit_of_one(config, source, corpus, fit, tmp_path):
+    plan = replace(SMALL, steps=9, windows_per_step=2)
+    (tmp_path / "convert.py").write_text(launches.KILLED_AT_A_SAVE.format(plan=plan, name=None))
+    arguments = ["convert", source, "--groups", "2", "--calibration", corpus, "--out", "two"]
+    output = launches.finish(launches.launch(launches.two(config), *arguments, program=["convert.py"]))
+    alone, shared = fit(source, 2, plan, "one"), tmp_path / "two"
+    assert output.count("Wrote two") == 1 and f"on 2 cpu processes with {config.upper()}" in output
+    assert results_of(shared)["kept"] == "refined"
+    assert results_of(shared)["held_out_kl"] == pytest.approx(results_of(alone)["held_out_kl"], rel=1e-3)
+    assert divergence(shared, alone) < 1e-3 * divergence(alone, source)
 
 
 def test_a_widened_model_trains_and_evaluates_with_the_cache_of_its_groups(source, corpus, fit):

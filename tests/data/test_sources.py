@@ -263,3 +263,13 @@ def test_a_system_turn_reaches_the_model_whatever_the_template_does_with_it(on_s
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
     (ids,) = tokenised([Chat([{"role": "system", "content": "Be brief."}, HELLO[0]])], tokenizer)
     assert tokenizer.decode(ids) == text
+
+
+def test_a_project_is_read_as_code_and_a_corpus_without_its_scripts(tmp_path):
+    (tmp_path / "data").mkdir()
+    files = {"a.py": "x = 1\n" * 20, "requirements.txt": "torch", "package.json": '{"name": "a"}'}
+    for name, content in files.items():
+        (tmp_path / "data" / name).write_text(content)
+    assert sorted(text[:5] for text in documents("data")) == ["torch", "x = 1"]
+    (tmp_path / "data/package.json").write_text(json.dumps({"text": "words " * 99}))
+    assert sorted(text[:5] for text in documents("data")) == ["torch", "words"]

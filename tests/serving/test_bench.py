@@ -34,3 +34,10 @@ def test_the_grid_has_real_cache_bytes_and_skips_what_does_not_fit(source, conve
 def test_a_context_past_the_models_is_refused(source, capsys):
     assert main(["bench", str(source), "--contexts", "1k"]) == 1
     assert "context of 64" in capsys.readouterr().err
+
+
+def test_damaged_weights_are_refused(tmp_path, capsys):
+    model = tiny.model()
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
+    assert main(["bench", str(tiny.save(model, tmp_path / "source")), "--contexts", "16"]) == 1
+    assert "NaN" in capsys.readouterr().err

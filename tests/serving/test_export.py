@@ -50,7 +50,7 @@ def perplexity_in_transformers(folder):
 
 @pytest.fixture
 def widened(corpus, monkeypatch):
-    fit_briefly(monkeypatch, Plan(48, 1, 2, 0, 1, 0, 0))
+    fit_briefly(monkeypatch, Plan(48, 1, 2, 1))
     return lambda model: grouped(model, 2, widen=2, calibration=corpus, out="wide")
 
 
@@ -132,7 +132,7 @@ def test_llama_cpp_measures_the_same_perplexity(family, options, widen, widened,
 
 @pytest.fixture
 def latent(corpus, tmp_path, monkeypatch):
-    fit_briefly(monkeypatch, Plan(48, 1, 9, 0, 0, 0, 0))
+    fit_briefly(monkeypatch, Plan(48, 1, 9, 1))
     source = tiny.save(
         tiny.model(attention_bias=False, tie_word_embeddings=True, head_dim=32, intermediate_size=64),
         tmp_path / "source",

@@ -28,7 +28,7 @@ SHAPES = {
     Grouped: ({"groups": 4, "widen": 2}, {"groups": 2, "widen": 2}),
     Latent: ({"latent": 32, "rope_dim": 32}, {"latent": 24, "rope_dim": 8}),
 }
-BRIEF = Plan(window=48, held_out=2, analysis=9, refit=4, curvature=1, block_steps=2, model_steps=2)
+BRIEF = Plan(window=48, held_out=2, calibration=9, steps=2)
 
 
 @pytest.fixture(params=TARGETS, ids=lambda kind: kind.__name__)

@@ -16,7 +16,7 @@ WHOLE = {"latent": 32, "rope_dim": 32}
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    fit_briefly(monkeypatch, Plan(48, 2, 9, 0, 0, 0, 0))
+    fit_briefly(monkeypatch, Plan(48, 2, 9, 1))
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -41,7 +41,7 @@ def test_biases_and_head_norms_are_fitted_and_their_loss_is_reported(family, cor
     source = tiny.save(model, tmp_path / "source")
     result = convert(ConvertSettings(model=source, calibration=corpus, **WHOLE))
     assert result.linear_source_kl == pytest.approx(
-        read_manifest(result.out).stages[0].results["held_out_kl"]["blocks"], rel=0.02
+        read_manifest(result.out).stages[0].results["held_out_kl"]["closed form"], rel=0.02
     )
     assert f"biases or norms alone: {result.linear_source_kl:.3f}" in str(result)
 

@@ -8,14 +8,19 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import BLOCKS
-from uptrain.runtime.hardware import bfloat16_products, inference_dtype
+from uptrain.runtime.hardware import bfloat16_products, free_memory, inference_dtype
 
 _RESIDENT_BYTES_ON_CPU = 2**30
+
+
+def fits_easily(size: int, device: torch.device) -> bool:
+    """Whether so many bytes take a small part of the device's memory."""
+    return size < (_RESIDENT_BYTES_ON_CPU if device.type == "cpu" else free_memory(device) // 2)
 
 
 class StandIn(nn.Module):
@@ -49,34 +54,26 @@ class BlockwiseModel:
         outside |= {head: outside[embedding] for head, embedding in checkpoint.tied.items()}
         self._model.load_state_dict(outside, assign=True)
         self._model.to(device).requires_grad_(False)
+        self.rotary = self._model.base_model.rotary_emb
 
     def block(
         self,
         layer: int,
-        config: PreTrainedConfig | None = None,
-        replacements: dict[str, Tensor] | None = None,
         dtype_of: Callable[[str], torch.dtype] = lambda name: torch.float32,
-        block_type: type[nn.Module] | None = None,
     ) -> nn.Module:
-        """Load one block, optionally in another shape or class with some tensors replaced."""
         with init_empty_weights(include_buffers=False):
-            block = (block_type or self._block_type)(config or self.config, layer)
-        replacements = replacements or {}
-        weights = {
-            name: replacements[name] if name in replacements else self.checkpoint.tensors[f"{BLOCKS}.{layer}.{name}"]()
-            for name in block.state_dict()
-        }
+            block = self._block_type(self.config, layer)
+        weights = {name: self.checkpoint.tensors[f"{BLOCKS}.{layer}.{name}"]() for name in block.state_dict()}
         block.load_state_dict(
             {name: weight.to(self.device, dtype_of(name)) for name, weight in weights.items()}, assign=True
         )
         return block.requires_grad_(False).eval()
 
-    def embed(self, token_ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
-        """What the first block receives for [batches, tokens], with any scaling that the family applies."""
-        out = torch.empty(*token_ids.shape, self.config.hidden_size, device=self.device) if out is None else out
-        for ids, places, batch in zip(token_ids, positions.to(self.device).expand_as(token_ids), out, strict=True):
-            with self._blocks([StandIn(partial(_copy_to, batch))]):
-                self._model.base_model(ids[None].to(self.device), position_ids=places[None], use_cache=False)
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """What the first block receives for one row of tokens, with any scaling that the family applies."""
+        out = torch.empty(len(token_ids), self.config.hidden_size, device=self.device)
+        with self._blocks([StandIn(partial(_copy_to, out))]):
+            self._model.base_model(token_ids[None], position_ids=positions[None], use_cache=False)
         return out
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -89,15 +86,11 @@ class BlockwiseModel:
         """For sums and logits in float32, if the model itself tolerates bfloat16 and the CPU is faster with it."""
         return bfloat16_products(inference_dtype(self.checkpoint.dtype, self.device) == torch.bfloat16)
 
-    def fits(self, dtype: torch.dtype) -> bool:
-        """Whether the whole model takes a small part of the device's memory."""
-        room = _RESIDENT_BYTES_ON_CPU if self.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 2
-        return self.checkpoint.parameters * dtype.itemsize < room
-
     @contextmanager
-    def whole(self, dtype: torch.dtype, keep: bool = True) -> Iterator[PreTrainedModel]:
+    def whole(self, dtype: torch.dtype | None = None, keep: bool = True) -> Iterator[PreTrainedModel]:
         """The complete model. Unless its blocks fit easily and are to be kept, each is read again for every call."""
-        fits = keep and self.fits(dtype)
+        dtype = dtype or inference_dtype(self.checkpoint.dtype, self.device)
+        fits = keep and fits_easily(self.checkpoint.parameters * dtype.itemsize, self.device)
 
         def stand_in(layer: int) -> nn.Module:
             def load() -> nn.Module:

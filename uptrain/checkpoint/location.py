@@ -24,10 +24,19 @@ _NOT_SIDE_FILES = [
     *("*.index.json", "*.tar", "*.zip", ".*", "uptrain.*", "uptrain-*", _CONFIG),
 ]
 _WORKING_FILES = [
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *(
+        "vocab.txt",
+        "merges.txt",
+        "tokenizer.model*",
+        "spiece.model",
+        "sentencepiece*.model",
+        "tiktoken.model",
+        "*.tiktoken",
+    ),
     *("tekken.json", "*.jinja", "chat_template.json", "generation_config.json"),
 ]
-_PAPERS = ["readme*", "licen[cs]e*", "*_licen[cs]e*", "notice*", "use_policy*", "code_of_conduct*"]
+_PAPERS = ["readme*", "licen[cs]e*", "*_licen[cs]e*", "copying*", "notice*", "use_policy*", "code_of_conduct*"]
 _CHAT_TEMPLATES = "additional_chat_templates"
 # What to ask for where the hub gives no listing.
 _USUAL_SIDE_FILES = [

@@ -1,11 +1,14 @@
 """`uptrain convert`."""
 
+import os
+from collections import deque
 from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
+
 from uptrain.checkpoint.config import parse_config, skeleton
-from uptrain.checkpoint.heads import fused
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
@@ -13,18 +16,18 @@ from uptrain.checkpoint.origin import as_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.sizing import Size
 from uptrain.checkpoint.writer import write_checkpoint
-from uptrain.convert.fit.encoder_decoder import fit_encoder_decoder
-from uptrain.convert.fit.job import Fitted, fit
+from uptrain.convert.assembly import assembled
+from uptrain.convert.fit.job import fit
 from uptrain.convert.pooling import pooled_tensors
 from uptrain.data.generated import require_writer
 from uptrain.data.identity import data_identity
-from uptrain.data.seen import Seen
+from uptrain.data.seen import Hasher, Seen
 from uptrain.data.sources import documents
 from uptrain.errors import UserError
-from uptrain.families import family_of
 from uptrain.families.host import RawConfig
-from uptrain.runtime.folders import require_disk_space, require_free, staged, working_on
+from uptrain.runtime.folders import require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.runtime.hints import command_line, unused_beside
+from uptrain.runtime.launch import Launch, join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, ConvertSettings
 from uptrain.settings.gpus import tensor_parallel_sizes
@@ -34,8 +37,6 @@ from uptrain.targets.converter import Converter
 from uptrain.targets.servers import where_it_loads
 
 USABLE_PERPLEXITY_RATIO = 10
-# At least as many tokens as a fit reads of the calibration text.
-CALIBRATION_TOKENS_NOTED = {"quick": 2**17, "default": 2**20, "thorough": 2**25}
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Conversion:
             advice = "Uptrain it to win back more of the original's quality."
         else:
             advice = f"{unusable}: the fit lost most of its quality."
-        options = ("--data", self.data or "TEXT", "--tokens", "10M", "--out", unused_beside(self.out, "uptrained"))
+        options = ("--data", self.data or "TEXT", "--tokens", "1M", "--out", unused_beside(self.out, "uptrained"))
         next_step = "Next:" if self.data else "Next, with your files or a hub dataset as TEXT:"
         return f"{self.summary()}\n{advice} {next_step}\n  {command_line('train', '--model', self.out, *options)}"
 
@@ -109,8 +110,18 @@ def stage_of(settings: ConvertSettings, target: Target, source: Checkpoint) -> S
     return Stage(command="convert", settings=options | {"model": source.fingerprint, "calibration": data}, data=data)
 
 
-def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None = None) -> Conversion:
-    """Write a checkpoint with a smaller KV cache. `checked` is from a caller that has run `check_inputs`."""
+def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None = None) -> Conversion | None:
+    """Write a checkpoint with a smaller KV cache. `checked` is from a caller that has run `check_inputs`.
+
+    In a multi-process launch all share the work of a fit, and only the first gets a result.
+    """
+    launch = join_processes() if settings.method == "fit" or "RANK" in os.environ else Launch(torch.device("cpu"))
+    conversion = _convert(settings, checked, launch)
+    leave_processes()
+    return conversion
+
+
+def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None, launch: Launch) -> Conversion | None:
     location = locate(settings.model)
     if settings.out:
         require_free(settings.out)
@@ -120,33 +131,35 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
     stored = open_checkpoint(location)
     config, source = converter.config(), hosted(stored)
     before, after = Size.of(source.raw_config), Size.of(config)
+    if not launch.is_main:
+        if settings.method == "fit":
+            launch.wait_for(work_folder_of(out))
+            fitted = fit(source, converter, settings, work_folder_of(out), launch)
+            deque(fitted.tensors if launch.mesh else [], maxlen=0)
+        return None
     _announce(target, converter, settings, before, after)
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config, source.tied), _parameter_count(config, source.tied)
     width = source.dtype.itemsize
     stage, seen = stage_of(settings, target, stored), Seen.by(location.folder)
-    if settings.calibration and settings.calibration != SELF:
-        seen |= Seen.at_start_of(
-            settings.calibration, load_tokenizer(source), CALIBRATION_TOKENS_NOTED[settings.effort]
-        )
 
     with working_on(out, f"convert --method {settings.method}") as work:
         require_disk_space(work, parameters[1] * width)
         if settings.method == "fit":
-            config, replacements, stage.results, stage.data_fingerprint = _fitted(source, converter, settings, work)
+            launch.wait_for_all()
+            fitted = fit(source, converter, settings, work, launch)
+            config, tensors, stage.results = fitted.config, fitted.tensors, fitted.results
+            stage.data_fingerprint = fitted.text.fingerprint
+            seen |= Seen.in_tokens(fitted.text.read, Hasher(load_tokenizer(source)))
         else:
-            replacements = pooled_tensors(source, converter.family, after.kv_heads, settings)
+            pooled = pooled_tensors(source, converter.family, after.kv_heads, settings)
+            tensors = ((name, read()) for name, read in assembled(source, converter, config, pooled).tensors.items())
         # A conversion that was never uptrained would make a poor teacher.
         if earlier and earlier.stages[-1].command == "convert":
             origin = handed_on(earlier.source, location.folder)
         else:
             origin = as_source(stored)
         manifest = Manifest(source=origin, stages=[*(earlier.stages if earlier else []), stage])
-        joined = fused(replacements, family_of(config["model_type"]))
-        available = converter.finished(source.tensors | replacements | joined)
-        tensors = (
-            (name, available[name]()) for name in skeleton(parse_config(config)).state_dict() if name in available
-        )
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, source, manifest)
             seen.write_into(folder)
@@ -164,12 +177,6 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
     if settings.method == "fit" or settings.wandb_project:
         _track(conversion, manifest, settings)
     return conversion
-
-
-def _fitted(source: Checkpoint, converter: Converter, settings: ConvertSettings, work: Path) -> Fitted:
-    if converter.family.cross_attention:
-        return fit_encoder_decoder(source, converter, settings)
-    return fit(source, converter, settings, work)
 
 
 def _announce(target: Target, converter: Converter, settings: ConvertSettings, before: Size, after: Size) -> None:

@@ -6,13 +6,13 @@ tokens, while perplexity looks fine. No drill takes its content or its wording f
 
 import re
 import string
-from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from transformers import PreTrainedTokenizerBase
 
+from uptrain.data.packed import Packed
 from uptrain.data.tokens import Tokens
 
 # Each has a way to state a value, and a way to ask for it again.
@@ -28,7 +28,7 @@ _LOOKUP_FORMATS = (
 _OPTION_FORMATS = ("{label}. {text}\n", "{label}) {text}\n", "({label}) {text}\n", "{label}: {text}\n")
 _ANSWER_CUES = ("Answer:", "The correct option is", "Correct choice:", "The answer is")
 _LABELS = ("ABCD", "ABCD", "ABCDE", "abcd", "ABC", "1234")
-_TOKENS_PER_ENTRY = 48
+_TOKENS_PER_ENTRY = 28, 56
 _TOKENS_PER_QUESTION = 32
 _TOKENS_PER_COPIED_TOKEN = 12
 
@@ -36,82 +36,63 @@ Pieces = list[tuple[str, str]]
 """Text, each part with the answer that follows it."""
 
 
-@dataclass(frozen=True)
-class Window:
-    ids: Tokens
-    answers: NDArray[np.bool_]
-    """The tokens that only the skill predicts."""
-    positions: NDArray[np.int64]
-
-    @classmethod
-    def plain(cls, ids: Tokens) -> "Window":
-        return cls(ids, np.zeros(len(ids), dtype=bool), np.arange(len(ids)))
-
-    def with_jump(self, context: int, random: Random) -> "Window":
-        """A gap in the positions, somewhere in the middle, stands in for a long document."""
-        length = len(self.ids)
-        room = max(1, context - length)
-        # Half are spread evenly, to reach the context's end, and half by ratio, to cover the shorter distances.
-        gap = random.uniform(0, room) if random.random() < 0.5 else room ** random.uniform(0.6, 1)
-        after = self.positions >= random.randint(2 * length // 5, length // 2)
-        return replace(self, positions=self.positions + after * min(int(gap), context - length))
-
-
 class Drills:
-    def __init__(self, text: Tokens, tokenizer: PreTrainedTokenizerBase, length: int, random: Random) -> None:
-        self.text, self.tokenizer, self.length, self.random = text, tokenizer, length, random
-        sample = str(tokenizer.decode(text[:50_000], skip_special_tokens=True))
+    """Each is as long as the text."""
+
+    def __init__(self, text: Tokens, tokenizer: PreTrainedTokenizerBase, random: Random) -> None:
+        self.text, self.tokenizer, self.length, self.random = text, tokenizer, len(text), random
+        sample = str(tokenizer.decode(text, skip_special_tokens=True))
         # Text with few spaces or words still needs distinct keys and options.
         self.words = sorted(
             {*re.findall(r"\b[^\W\d_]{4,10}\b", sample), *(f"item {n}" for n in string.ascii_uppercase)}
         )
 
-    def copying(self, prose: Tokens) -> Window:
+    def copying(self) -> Packed:
         """One unpredictable span in both halves. Only the heads that copy from the context can predict the second."""
-        window, random = Window.plain(prose.copy()), self.random
-        half, size = len(prose) // 2, len(prose) // _TOKENS_PER_COPIED_TOKEN
+        ids, answers, random = self.text.copy(), torch.zeros(self.length, dtype=torch.bool), self.random
+        half, size = self.length // 2, self.length // _TOKENS_PER_COPIED_TOKEN
         span = [random.choice([random.choice(self.text), random.randrange(len(self.tokenizer))]) for _ in range(size)]
         for offset in (0, half):
             start = offset + random.randint(0, half - size)
-            window.ids[start : start + size] = span
-        window.answers[start + 1 : start + size] = True
-        return window
+            ids[start : start + size] = span
+        answers[start + 1 : start + size] = True
+        return Packed.document(torch.from_numpy(ids), answers)
 
-    def with_digits_as_answers(self, ids: Tokens) -> Window:
-        texts = self.tokenizer.batch_decode(ids[:, None].tolist())
-        return replace(Window.plain(ids), answers=np.array([text.strip().isdigit() for text in texts]))
-
-    def lookups(self) -> Window:
+    def lookups(self) -> Packed:
         """Values are stated by key, among prose, and asked for in another order."""
         random = self.random
         statement, question = random.choice(_LOOKUP_FORMATS)
-        keys = random.sample(self.words, min(len(self.words), max(2, self.length // _TOKENS_PER_ENTRY)))
+        room = random.randint(*_TOKENS_PER_ENTRY)
+        keys = random.sample(self.words, min(len(self.words), max(2, self.length // room)))
         digits, kind = random.randint(3, 6), random.random()
         values = {
             key: random.choice(self.words) if kind < 0.2 else str(random.randrange(10 ** (digits - 1), 10**digits))
             for key in keys
         }
-        gap = random.choice([0, 8])
-        stated = [self._prose(gap) + " " * bool(gap) + statement.format(key=key, value=values[key]) for key in keys]
+        gap = random.choice([0, room // 6])
+        stated = {
+            key: self._prose(gap) + " " * bool(gap) + statement.format(key=key, value=values[key]) for key in keys
+        }
         random.shuffle(keys)
         asked = [(question.format(key=key), f" {values[key]}") for key in keys]
-        used = len(self._ids("".join([*stated, *map("".join, asked)])))
-        return self._window(
-            [(self._prose(8) + "\n" + "".join(stated) + self._prose(self.length - used - 12), ""), *asked, ("\n", "")]
-        )
+        # A tokenizer that needs many tokens for these words leaves room for fewer keys.
+        while (used := len(self._ids("".join([*stated.values(), *map("".join, asked)])))) > self.length and asked[1:]:
+            del stated[keys.pop()], asked[-1]
+        table = self._prose(8) + "\n" + "".join(stated.values())
+        return self._window([(table + self._prose(self.length - used - 12), ""), *asked, ("\n", "")])
 
-    def choices(self) -> Window:
+    def choices(self) -> Packed:
         """Questions with labelled options, each followed by the right label."""
         random = self.random
         option, cue, labels = map(random.choice, (_OPTION_FORMATS, _ANSWER_CUES, _LABELS))
-        pieces = []
+        pieces: Pieces = []
         for _ in range(1 + self.length // _TOKENS_PER_QUESTION):
             question, options = random.choice([self._missing_word, self._word_seen, self._sum])(len(labels))
             order = random.sample(range(len(labels)), len(labels))
             listed = "".join(
                 option.format(label=label, text=options[n]) for label, n in zip(labels, order, strict=True)
             )
-            pieces += [(f"{question}\n{listed}{cue}", f" {labels[order.index(0)]}"), ("\n\n", "")]
+            pieces.append(("\n\n" * bool(pieces) + f"{question}\n{listed}{cue}", f" {labels[order.index(0)]}"))
         return self._window(pieces)
 
     def _missing_word(self, count: int) -> tuple[str, list[str]]:
@@ -138,12 +119,12 @@ class Drills:
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    def _window(self, pieces: Pieces) -> Window:
-        """Tokenised whole, as a prompt would be, and cut or filled with prose to the length."""
-        text, answers = "", np.zeros(self.length, dtype=bool)
+    def _window(self, pieces: Pieces) -> Packed:
+        """Each answer is tokenised with its question, as a prompt would be. Prose fills any room that is left."""
+        ids: list[int] = []
+        answers = torch.zeros(self.length, dtype=torch.bool)
         for before, answer in pieces:
-            text += before + answer
-            if answer:
-                answers[len(self._ids(text.removesuffix(answer))) : len(self._ids(text))] = True
-        ids = np.concatenate([self._ids(text), np.resize(self.text, self.length)])[: self.length]
-        return Window(ids.astype(np.int32), answers, np.arange(self.length))
+            start = len(ids) + len(self._ids(before))
+            ids += self._ids(before + answer)
+            answers[start : len(ids)] = True
+        return Packed.document(torch.from_numpy(np.concatenate([ids, self.text])[: self.length]), answers)

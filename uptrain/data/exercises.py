@@ -1,17 +1,23 @@
-"""Worked arithmetic and code that a model writes itself, from openings of ours. None comes from a benchmark."""
+"""Worked arithmetic, code and other languages that a model writes itself, from openings of ours.
 
+None comes from a benchmark.
+"""
+
+from functools import partial
+from pathlib import Path
 from random import Random
 
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from uptrain.data.generated import Allocate, continued, tokens_that_fit
+from uptrain.data.generated import continued, tokens_that_fit
 from uptrain.data.tokens import Tokens, opening_ids
+from uptrain.runtime.hardware import mapped_zeros
 from uptrain.runtime.progress import progress_bar
 
 # A step takes about as long for many texts as for one, so many short ones are far quicker than a few long ones.
 _EXERCISE_TOKENS = 128
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 96
 _TEMPERATURE = 0.8
 
 _PEOPLE = ("Ana", "Tom", "Priya", "Mr. Okafor", "Lena", "A farmer", "A shop", "The school", "Carlos", "Mei", "A baker")
@@ -45,6 +51,12 @@ _PROGRAMS = (
     "class {Noun}:\n    def __init__(self,",
     "function {verb}{Noun}(input) {{\n  let",
 )
+_LANGUAGES = (
+    *("La ciudad fue fundada", "Il y a plusieurs raisons", "Die Geschichte des", "Uma das principais"),
+    *("Secondo gli studi", "Het is belangrijk om", "Jednym z najważniejszych", "Bu konuda en önemli"),
+    *("Salah satu cara untuk", "Một trong những", "Одной из главных", "这个问题的", "日本の歴史は", "한국의 문화는"),
+    *("تعتبر اللغة", "भारत में"),
+)
 
 
 def write_exercises(
@@ -53,21 +65,24 @@ def write_exercises(
     kinds: list[str],
     window: int,
     seed: int,
-    allocate: Allocate | None,
+    scratch: Path,
 ) -> Tokens:
-    """[windows, tokens]: one for each kind that is "arithmetic" or "code". `allocate` keeps the cache out of memory."""
-    writers, chooser = {"arithmetic": _arithmetic_opening, "code": _code_opening}, Random(seed)
+    """[windows, tokens]: one for each of the kinds, which are keys of `OPENINGS`."""
+    # On a CPU the cache is kept out of memory, in a file under `scratch`.
+    allocate = partial(mapped_zeros, scratch) if model.device.type == "cpu" else None
+    chooser = Random(seed)
     per_window, start = -(-window // _EXERCISE_TOKENS), opening_ids(tokenizer)
-    length = -(-window // per_window)
-    texts = [writers[kind](chooser) for kind in kinds if kind in writers for _ in range(per_window)]
+    length = len(start) + -(-window // per_window)
+    texts = [OPENINGS[kind](chooser) for kind in kinds for _ in range(per_window)]
     openings = [start + tokenizer(text, add_special_tokens=False).input_ids for text in texts]
     random, rows = np.random.default_rng([seed, *b"exercises"]), [np.zeros((0, length), dtype=np.int32)]
     at_once = _ROWS_AT_ONCE if allocate else max(1, tokens_that_fit(model) // length)
-    with progress_bar("Writing arithmetic and code", len(texts) * (length - 1), "tokens") as bar:
+    with progress_bar("Writing exercises", len(texts) * (length - 1), "tokens") as bar:
         for done in range(0, len(texts), at_once):
             batch = openings[done : done + at_once]
             rows.append(continued(model, len(tokenizer), batch, length, random, bar.update, _TEMPERATURE, allocate))
-    return np.concatenate(rows).reshape(-1, per_window * length)[:, :window].copy()
+    # A window is one document, so it has no BOS between its texts.
+    return np.concatenate(rows)[:, len(start) :].reshape(-1, per_window * (length - len(start)))[:, :window].copy()
 
 
 def _arithmetic_opening(random: Random) -> str:
@@ -89,3 +104,10 @@ def _arithmetic_opening(random: Random) -> str:
 def _code_opening(random: Random) -> str:
     noun = random.choice(_NOUNS)
     return random.choice(_PROGRAMS).format(verb=random.choice(_VERBS), noun=noun, Noun=noun.title())
+
+
+def _foreign_opening(random: Random) -> str:
+    return random.choice(_LANGUAGES)
+
+
+OPENINGS = {"arithmetic": _arithmetic_opening, "code": _code_opening, "languages": _foreign_opening}

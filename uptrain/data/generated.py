@@ -1,13 +1,12 @@
 """`self`: text that the source model writes, for owners who lack its pre-training data."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, StaticCache
+from transformers import Cache, DynamicLayer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.loading import cache_argument
@@ -93,23 +92,36 @@ def continued(
 ) -> Tokens:
     """[openings, length]. All rows go a token at a time, so openings of any lengths need no padding."""
     ids = torch.tensor([(opening + [-1] * length)[:length] for opening in openings], device=model.device)
-    # A cache that grows is copied at every step, which would take most of the time.
-    cache, cache_name = StaticCache(config=model.config, max_cache_len=length), cache_argument(model)
-    if allocate:
-        for layer in cache.layers:
-            layer.lazy_initialization = partial(_initialise_elsewhere, layer, allocate)
+    allocate = allocate or (lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=model.device))
+    cache = Cache(layers=[_Preallocated(length, allocate) for _ in range(model.config.num_hidden_layers)])
+    cache_name = cache_argument(model)
+    # Row by row, so that a text is the same however many are written at once.
+    uniform = torch.from_numpy(random.random((len(openings), length)))
     for place in range(1, length):
         logits = model(ids[:, place - 1, None], **{cache_name: cache}, use_cache=True).logits[:, -1, :vocabulary]
-        drawn = sample(logits / temperature, torch.from_numpy(random.random(len(logits))))
+        drawn = sample(logits / temperature, uniform[:, place])
         ids[:, place] = drawn.where(ids[:, place] < 0, ids[:, place])
         note_tokens(len(ids))
     return ids.to("cpu", torch.int32).numpy()
 
 
-def _initialise_elsewhere(layer: Any, allocate: Allocate, *states: Tensor) -> None:
-    type(layer).lazy_initialization(layer, *states)
-    layer.keys, layer.values = (allocate(each.shape, each.dtype) for each in (layer.keys, layer.values))
-    del layer.lazy_initialization  # It refers to the layer, and would keep the cache alive.
+class _Preallocated(DynamicLayer):
+    """transformers' growing cache is copied at every step, and its static one is attended to in full."""
+
+    def __init__(self, length: int, allocate: Allocate) -> None:
+        super().__init__()
+        self._length, self._allocate = length, allocate
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        used = self.get_seq_length()
+        if not used:
+            self.lazy_initialization(keys, values)
+            # Rotated keys are float32 even in mixed precision.
+            shapes = ((*each.shape[:2], self._length, each.shape[3]) for each in (keys, values))
+            self._room = [self._allocate(shape, values.dtype) for shape in shapes]
+        self.keys, self.values = (room[:, :, : used + keys.shape[2]] for room in self._room)
+        self.keys[:, :, used:], self.values[:, :, used:] = keys, values
+        return self.keys, self.values
 
 
 def sample(logits: Tensor, uniform: Tensor) -> Tensor:

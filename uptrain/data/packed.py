@@ -1,6 +1,7 @@
 """A batch of text for a decoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from random import Random
 
 import torch
 from torch import Tensor
@@ -17,12 +18,33 @@ class Packed:
     """Restart at 0 wherever a document or a sequence begins."""
     labels: Tensor
     """The next token, or NO_LABEL where that belongs to another document."""
+    answers: Tensor
+    """Which tokens predict a drill's answer."""
+
+    @classmethod
+    def document(cls, token_ids: Tensor, is_answer: Tensor | None = None) -> "Packed":
+        ids, answers = token_ids.long(), torch.zeros(len(token_ids), dtype=torch.bool)
+        if is_answer is not None:
+            answers[:-1] = is_answer[1:]
+        return cls(ids, torch.arange(len(ids)), torch.cat([ids[1:], ids.new_tensor([NO_LABEL])]), answers)
 
     @classmethod
     def joined(cls, parts: "list[Packed]") -> "Packed":
-        return cls(
-            *map(torch.cat, zip(*((part.token_ids, part.positions, part.labels) for part in parts), strict=True))
-        )
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def to(self, device: torch.device) -> "Packed":
-        return Packed(self.token_ids.to(device), self.positions.to(device), self.labels.to(device))
+        return Packed(*(tensor.to(device) for tensor in vars(self).values()))
+
+    def opened_by(self, opening: list[int]) -> "Packed":
+        """Most sequences start inside a document. BOS replaces their first token, which the one before predicts."""
+        return replace(self, token_ids=torch.cat([self.token_ids.new_tensor(opening), self.token_ids[len(opening) :]]))
+
+    def with_jump(self, context: int, random: Random) -> "Packed":
+        """A gap in the positions, somewhere in the middle, stands in for a long document."""
+        length, documents = len(self.positions), (self.positions == 0).cumsum(0)
+        room = max(0, context - length)
+        # Half are spread evenly, to reach the context's end, and half by ratio, to cover the shorter distances.
+        gap = random.uniform(0, room) if random.random() < 0.5 else room ** random.uniform(0.6, 1)
+        cut = max(1, random.randint(2 * length // 5, length // 2))
+        after = (torch.arange(length) >= cut) & (documents == documents[cut - 1])
+        return replace(self, positions=self.positions + after * int(gap))

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from uptrain.checkpoint.location import SEEN
-from uptrain.data.sources import documents
-from uptrain.data.tokens import Tokens, hold_out, take, tokenised
+from uptrain.data.tokens import Tokens
 from uptrain.errors import UserError, one_line
 
 Hashes = NDArray[np.uint64]
@@ -69,12 +68,6 @@ class Seen:
             hashes = hasher.hashes(np.where(some < 0, ~some, some))
             seen |= cls(np.sort(hashes[seen.are_marks(hashes)]), seen.bound)
         return seen
-
-    @classmethod
-    def at_start_of(cls, data: str, tokenizer: PreTrainedTokenizerBase, tokens: int) -> "Seen":
-        """But for the part that is held out."""
-        rest = hold_out(tokenised(documents(data), tokenizer), data).rest
-        return cls.in_tokens(np.concatenate(list(take(rest, tokens))), Hasher(tokenizer))
 
     @classmethod
     def nothing(cls) -> "Seen":

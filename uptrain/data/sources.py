@@ -52,9 +52,13 @@ def local_files(data: str) -> list[Path]:
     if broken := [file for file in sorted(map(Path, found)) if format_of(file) and not file.exists()]:
         raise UserError(f"{broken[0]} is a link to a file that is missing. Fetch that file, or remove the link.")
     candidates = [file for file in sorted(map(Path, found)) if file.is_file() and _may_be_data(file, path)]
-    # Scripts lie beside many corpora, so source code counts only where there is nothing else.
-    files = [file for file in candidates if format_of(file) not in (None, "code")]
-    files = files or [file for file in candidates if format_of(file)]
+    files = [file for file in candidates if format_of(file)]
+    # Scripts lie beside many corpora, as notes and lists of packages lie beside code. The sizes tell which this is.
+    code = {file for file in files if format_of(file) == "code"}
+    if 2 * sum(file.stat().st_size for file in code) < sum(file.stat().st_size for file in files):
+        files = [file for file in files if file not in code]
+    else:
+        files = [file for file in files if format_of(file) in ("code", "plain")]
     if files and (others := sorted(set(candidates) - set(files))):
         warn_once(f"{len(others)} other file(s) at {data} are not read, such as {others[0].name}.")
     if not files and (found or format_of(path) or not _HUB_DATASET.fullmatch(data)):

@@ -45,6 +45,11 @@ class TokenStore:
     def __len__(self) -> int:
         return len(self.marked)
 
+    @property
+    def ids(self) -> Tokens:
+        """All of them, in memory."""
+        return np.where(self.marked < 0, ~self.marked, self.marked)
+
     def shuffled(self, sequence: int, length: int, seed: int) -> Packed:
         """One sequence of an endless stream in which each pass over the store has its own order."""
         per_epoch = -(-len(self) // length)
@@ -59,7 +64,8 @@ class TokenStore:
         ids = np.where(begins, ~marked, marked)
         positions = offsets - np.maximum.accumulate(offsets * begins, axis=1)
         labels = np.where(begins, NO_LABEL, ids)[:, 1:]
-        return Packed(*(torch.from_numpy(rows.flatten()) for rows in (ids[:, :-1], positions[:, :-1], labels)))
+        parts = ids[:, :-1], positions[:, :-1], labels, np.zeros_like(labels, dtype=bool)
+        return Packed(*(torch.from_numpy(rows.flatten()) for rows in parts))
 
 
 @lru_cache(maxsize=64)

@@ -4,6 +4,7 @@ The flash-attn package takes the documents' boundaries. Without it, transformers
 so repeat K and V and lose the flash kernel. One causal call for each document needs neither.
 """
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -27,8 +28,12 @@ class _Documents:
     """In a bare list or a dataclass, the lengths would make torch.compile start again for each batch."""
 
     def __init__(self, positions: Tensor) -> None:
-        starts = (positions == 0).nonzero()[:, 0]
-        self.lengths: list[int] = starts.diff(append=starts.new_tensor([len(positions)])).tolist()
+        self.lengths = document_lengths(positions)
+
+
+def document_lengths(positions: Tensor) -> list[int]:
+    starts = (positions == 0).nonzero()[:, 0]
+    return starts.diff(append=starts.new_tensor([len(positions)])).tolist()
 
 
 def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedConfig) -> str:
@@ -84,18 +89,22 @@ def _packed_attention(
     documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
     outputs, width = [], value.shape[-1]
     query, key, value = equally_wide(query, key, value)
+    # Neighbours of one length, such as lone first tokens, are the rows of one call.
+    runs = [(length, len(list(same))) for length, same in groupby(documents.lengths)]
+    sizes = [length * count for length, count in runs]
     # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
-    pieces = (heads.to(value.dtype).split(documents.lengths, dim=2) for heads in (query, key, value))
+    pieces = (heads[0].to(value.dtype).split(sizes, dim=1) for heads in (query, key, value))
     with sdpa_kernel(_BACKENDS):
-        for q, k, v in zip(*pieces, strict=True):
-            mask, length = None, q.shape[2]
+        for (length, count), *heads in zip(runs, *pieces, strict=True):
+            q, k, v = (each.unflatten(1, (count, length)).transpose(0, 1) for each in heads)
+            mask = None
             if sliding_window and length > sliding_window:
                 mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - sliding_window)
             output = functional.scaled_dot_product_attention(
                 q, k, v, attn_mask=mask, is_causal=mask is None, scale=scaling, enable_gqa=True
             )
-            outputs.append(output[..., :width].transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+            outputs.append(output[..., :width].transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None], None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

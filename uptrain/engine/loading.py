@@ -1,47 +1,56 @@
 """Load student and teacher a block at a time, sharding each block before the next is read."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
 
+from uptrain.checkpoint.blockwise import fits_easily
 from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.engine.attention import best_attention
+from uptrain.engine.method import Method
 from uptrain.engine.pair import Pair
+from uptrain.engine.streaming import Readers, stream
 from uptrain.engine.weights import add_adapters, trains_in_full
 from uptrain.families import blocks_of, family_of
 from uptrain.runtime.launch import Launch
-from uptrain.settings import TrainSettings
 from uptrain.targets.units import units_of
 
 
+def is_streamed(student: Checkpoint, method: Method, dtype: torch.dtype, launch: Launch) -> bool:
+    too_large = launch.anywhere(not fits_easily(2 * student.parameters * dtype.itemsize, launch.device))
+    return method.streams and launch.mesh is None and too_large
+
+
 def load_pair(
-    student: Checkpoint, teacher: Checkpoint | None, settings: TrainSettings, dtype: torch.dtype, launch: Launch
+    student: Checkpoint, teacher: Checkpoint | None, method: Method, dtype: torch.dtype, launch: Launch
 ) -> Pair:
-    family = family_of(student.config.model_type)
-    learner = _Loader(student, dtype, launch)
+    family, streamed = family_of(student.config.model_type), is_streamed(student, method, dtype, launch)
+    learner = _Loader(student, dtype, launch, streamed)
     for name, weight in learner.model.named_parameters():
-        weight.requires_grad_(trains_in_full(name, settings.trained_weights, family))
-    source = teacher and _Loader(teacher, dtype, launch)
-    shared = _share_frozen_modules(learner, source) if source else set()
+        weight.requires_grad_(trains_in_full(name, method, family))
+    source = teacher and _Loader(teacher, dtype, launch, streamed)
+    shared = _share_frozen_modules(learner, source, skipped=family.blocks if streamed else None) if source else set()
 
     for layer, block in enumerate(blocks_of(learner.model)):
-        learner.fill(block, f"{family.blocks}.{layer}")
-        if settings.trained_weights == "lora":
-            add_adapters(block, family, settings.lora_rank, settings.seed + layer)
+        left_on_disk = learner.fill(block, f"{family.blocks}.{layer}")
+        if method.weights in ("lora", "adapters"):
+            add_adapters(block, family, method, layer)
+        stream(block, left_on_disk)
         # A weight can belong to one unit of sharding only, so those in both models are units of their own.
         for module in [*(module for module in block.modules() if module in shared), block]:
             _shard(module, dtype, launch)
     learner.fill(learner.model)
     if source:
         for layer, block in enumerate(blocks_of(source.model)):
-            source.fill(block, f"{family.blocks}.{layer}")
+            stream(block, source.fill(block, f"{family.blocks}.{layer}"))
             _shard(block, dtype, launch)
         source.fill(source.model)
-    pair = Pair(learner.model, source and source.model, dtype)
+    pair = Pair(learner.model, source and source.model, dtype, method.layer_weight)
     _shard(pair, torch.float32, launch, outermost=True)
     return pair
 
@@ -51,6 +60,7 @@ class _Loader:
     checkpoint: Checkpoint
     dtype: torch.dtype
     launch: Launch
+    streamed: bool
     _tied_weights: dict[str, nn.Parameter] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -70,9 +80,10 @@ class _Loader:
         read = self.checkpoint.tensors.get(self._tied.get(name, name))
         return self._units.natural(name, read()) if read else None
 
-    def fill(self, part: nn.Module, prefix: str = "") -> None:
-        """Give values to the weights that have none yet."""
+    def fill(self, part: nn.Module, prefix: str = "") -> Readers:
+        """Give values to the weights that have none yet. Returns those that are to be left on disk."""
         is_block = part is not self.model
+        readers: Readers = {}
         for name, empty in list(part.named_parameters(prefix, remove_duplicate=False)):
             if not empty.is_meta:
                 continue
@@ -82,20 +93,30 @@ class _Loader:
             if weight is None:
                 # A frozen matrix in a block is only ever multiplied, so it needs no float32 master.
                 narrow = is_block and isinstance(owner, nn.Linear) and not empty.requires_grad
-                stored = self._units.natural(name, self.checkpoint.tensors[stored_name]())
-                values = stored.to(self.launch.device, self.dtype if narrow else torch.float32, copy=True)
-                weight = nn.Parameter(values, empty.requires_grad)
+                read = partial(self._on_device, stored_name, self.dtype if narrow else torch.float32)
+                if self.streamed and is_block and empty.dim() > 1 and not empty.requires_grad:
+                    readers[owner, kind] = read
+                weight = nn.Parameter(read(), empty.requires_grad)
             if stored_name in self._tied.values():
                 self._tied_weights[stored_name] = weight
             setattr(owner, kind, weight)
+        return readers
+
+    def _on_device(self, name: str, dtype: torch.dtype) -> Tensor:
+        stored = self._units.natural(name, self.checkpoint.tensors[name]())
+        return stored.to(self.launch.device, dtype, copy=not self.streamed)
 
 
-def _share_frozen_modules(student: _Loader, teacher: _Loader) -> set[nn.Module]:
+def _share_frozen_modules(student: _Loader, teacher: _Loader, skipped: str | None) -> set[nn.Module]:
     """Put the student's module in the teacher wherever it is frozen and the two have the same weights."""
     theirs = dict(teacher.model.named_modules())
     shared: set[nn.Module] = set()
     for name, module in student.model.named_modules():
-        if not isinstance(module, nn.Linear | nn.Embedding) or name not in theirs:
+        if (
+            not isinstance(module, nn.Linear | nn.Embedding)
+            or name not in theirs
+            or (skipped and name.startswith(skipped))
+        ):
             continue
         if not module.weight.requires_grad and all(
             _same(student.read(f"{name}.{kind}"), teacher.read(f"{name}.{kind}")) for kind in ("weight", "bias")

@@ -8,49 +8,54 @@ from pathlib import Path
 from uptrain.engine.state import Saves
 from uptrain.engine.trainer import Trainer
 from uptrain.errors import Terminated, UserError
-from uptrain.report.metrics import Metrics, append_metrics, rewind_metrics
+from uptrain.report.metrics import Metrics, append_metrics, read_metrics, rewind_metrics
 from uptrain.runtime.launch import gathered, noting_signals
 from uptrain.runtime.progress import log, progress_bar
 
 _MOST_STEPS_SKIPPED_IN_A_ROW = 3
 
 
+class Diverged(UserError):
+    """The model was sound before the first step."""
+
+
 class Loop:
-    def __init__(self, trainer: Trainer, work: Path, track: Callable[[Metrics], None]) -> None:
+    def __init__(self, trainer: Trainer, work: Path, track: Callable[[Metrics], None], title: str = "Training") -> None:
+        self.title = title
         self.trainer, self.work, self.track = trainer, work, track
-        self.schedule, self.settings, self.launch = trainer.schedule, trainer.settings, trainer.launch
+        self.schedule, self.method, self.launch = trainer.schedule, trainer.method, trainer.launch
         self.saves = Saves(work, self.launch)
         self.skipped = 0
 
     def run(self) -> None:
         schedule = self.schedule
-        done = self.saves.restore(self.trainer.optimizer.state())
+        done = self.saves.restore(self.trainer.state)
         if self.launch.is_main:
             rewind_metrics(self.work, done)
-        if done == 0 and self._is_close_enough(self._start()):
+        reached = self.launch.from_main((read_metrics(self.work) or [{}])[-1]) if done else self._start()
+        if self._is_close_enough(reached):
             return
         with (
             noting_signals() as signals,
-            progress_bar("Training", schedule.tokens, "tokens", done * schedule.batch_tokens) as bar,
+            progress_bar(self.title, schedule.tokens, "tokens", done * schedule.batch_tokens) as bar,
         ):
             for step in range(done + 1, schedule.steps + 1):
                 metrics = self._step(step)
                 bar.set_postfix(loss=metrics.get("loss"), refresh=False)
                 bar.update(schedule.batch_tokens)
-                if self._is_close_enough(metrics):
-                    self.track(metrics)
-                    return
+                is_last = self._is_close_enough(metrics) or step == schedule.steps
                 # The processes get the signal at different moments, and have to stop at the same step.
                 stopping = self.launch.anywhere(bool(signals))
-                if stopping or (step % self.settings.save_every == 0 and not self.skipped):
+                # The last is saved too, so that a failure to write the result loses nothing.
+                if stopping or is_last or (step % self.method.save_every == 0 and not self.skipped):
                     self._save(step)
                 self.track(metrics)  # After the save, since the signal may have ended W&B's own process.
                 if stopping and signal.SIGINT in signals:
                     raise KeyboardInterrupt
                 if stopping:
                     raise Terminated(f"Stopped by SIGTERM. Step {step} is saved, and the same command resumes from it.")
-        if self.settings.target_kl:
-            log.warning("The budget ran out before the held-out KL fell to %g.", self.settings.target_kl)
+                if is_last:
+                    break
 
     def _start(self) -> Metrics:
         metrics = self._recorded(0, self._validate(0))
@@ -67,7 +72,7 @@ class Loop:
         return self._recorded(step, metrics | (self._validate(step) if self.schedule.validates_after(step) else {}))
 
     def _validate(self, step: int) -> Metrics:
-        metrics = self.trainer.validate()
+        metrics = self.trainer.validate(step)
         if not all(map(math.isfinite, metrics.values())):
             raise _diverged("held-out loss", step)
         kl = f", KL from the source {metrics['held_out_kl']:.3f}" if "held_out_kl" in metrics else ""
@@ -81,17 +86,15 @@ class Loop:
         return metrics
 
     def _is_close_enough(self, metrics: Metrics) -> bool:
-        reached = metrics.get("held_out_kl", math.inf) <= (self.settings.target_kl or -math.inf)
-        if reached:
-            log.info("That meets --target-kl, so training stops here.")
-        return reached
+        is_close = metrics.get("held_out_kl", math.inf) <= (self.method.target_kl or -math.inf)
+        return is_close and not metrics.get("lost_first_tokens")
 
     def _save(self, step: int) -> None:
         optimizer = self.trainer.optimizer
         # A finite gradient can still give a step that overflows, which only the next loss would show.
         if not all(gathered(weight.detach().sum()).isfinite() for weight in optimizer.weights.values()):
             raise _diverged("update", step)
-        self.saves.save(step, optimizer.state())
+        self.saves.save(step, self.trainer.state(step))
         if self.launch.is_main:
             self.trainer.corpus.discard_before(self.saves.oldest())
 
@@ -99,7 +102,7 @@ class Loop:
 def _diverged(what: str, step: int) -> UserError:
     if step == 0:
         return UserError("The held-out loss is not finite before any training, so the model's weights are damaged.")
-    return UserError(
+    return Diverged(
         f"The {what} is not finite at step {step}, so the run has diverged. Nothing of that was saved. "
         "Start again with a lower --learning-rate and another --out."
     )

@@ -15,6 +15,8 @@ from uptrain.engine.attention import boundary_arguments
 
 # Fewer would leave the matrix products waiting on memory.
 _TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}
+# Answers are few among a drill's tokens. This weight has not been tuned.
+ANSWER_WEIGHT = 6
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,7 @@ class Predictions:
 
     @classmethod
     def of(cls, model: PreTrainedModel, batch: Batch, dtype: torch.dtype = torch.float32) -> "Predictions":
-        # Autocast's cache would hold a second copy of every weight, even of blocks that are to be recomputed.
-        with torch.autocast(batch.labels.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            hidden = _last_hidden_states(model, batch)
+        hidden = last_hidden_states(model, batch, dtype)
         head = model.get_output_embeddings()
         scale = (getattr(model.config, "logit_scale", None) or 1.0) / getattr(model.config, "logits_scaling", 1.0)
         bias = None if head.bias is None else (head.bias * scale).to(dtype)
@@ -43,7 +43,13 @@ class Predictions:
         return functional.linear(self.hidden[rows], self.weight, self.bias).log_softmax(-1, dtype=torch.float32)
 
 
-def _last_hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+def last_hidden_states(model: PreTrainedModel, batch: Batch, dtype: torch.dtype) -> Tensor:
+    # Autocast's cache would hold a second copy of every weight, even of blocks that are to be recomputed.
+    with torch.autocast(batch.labels.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        return _run(model, batch)
+
+
+def _run(model: PreTrainedModel, batch: Batch) -> Tensor:
     if isinstance(batch, Corrupted):
         ids, mask, decoder_ids = batch.inputs.values()
         encoded = {"encoder_hidden_states": model.encoder(ids, mask).last_hidden_state, "encoder_attention_mask": mask}
@@ -63,9 +69,14 @@ def divergence(log_probabilities: Tensor, teacher_log_probabilities: Tensor) -> 
     return functional.kl_div(log_probabilities, teacher_log_probabilities, reduction="sum", log_target=True)
 
 
-def summed_loss(student: Predictions, teacher: Predictions | None, labels: Tensor) -> Tensor:
-    """KL from the teacher if there is one, else cross-entropy."""
-    return _ChunkedLoss.apply(student.hidden, student.weight, student.bias, teacher, labels)
+def token_weights(batch: Batch) -> Tensor:
+    answers = torch.zeros_like(batch.labels, dtype=torch.bool) if isinstance(batch, Corrupted) else batch.answers
+    return torch.where(answers, float(ANSWER_WEIGHT), 1.0)
+
+
+def summed_loss(student: Predictions, teacher: Predictions | None, labels: Tensor, weights: Tensor) -> Tensor:
+    """KL from the teacher if there is one, with each token's weight. Else plain cross-entropy."""
+    return _ChunkedLoss.apply(student.hidden, student.weight, student.bias, teacher, labels, weights)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -73,7 +84,13 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, teacher: Predictions | None, labels: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        teacher: Predictions | None,
+        labels: Tensor,
+        weights: Tensor,
     ) -> Tensor:
         student, total = Predictions(hidden, weight, bias), hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
@@ -82,7 +99,7 @@ class _ChunkedLoss(torch.autograd.Function):
             for tensor in (weight, bias)
         )
         for rows in student.chunks():
-            loss, gradient = _chunk(student, teacher, labels, rows)
+            loss, gradient = _chunk(student, teacher, labels, weights, rows)
             total += loss
             torch.mm(gradient, weight, out=hidden_gradient[rows])
             if weight_gradient is not None:
@@ -96,16 +113,18 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(g if g is None else g.mul_(upstream[0]) for g in gradients), None, None
+        return *(g if g is None else g.mul_(upstream[0]) for g in gradients), None, None, None
 
 
-def _chunk(student: Predictions, teacher: Predictions | None, labels: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+def _chunk(
+    student: Predictions, teacher: Predictions | None, labels: Tensor, weights: Tensor, rows: slice
+) -> tuple[Tensor, Tensor]:
     """The loss and the logits' gradient, which for both losses is the predicted distribution less the wanted one."""
     predicted = student.log_probabilities(rows)
     if teacher:
         wanted = teacher.log_probabilities(rows)
-        loss = (wanted - predicted).mul_(wanted.exp_()).sum()
-        return loss, predicted.exp_().sub_(wanted).to(student.hidden.dtype)
+        loss = (wanted - predicted).mul_(wanted.exp_()).sum(1) @ weights[rows]
+        return loss, predicted.exp_().sub_(wanted).mul_(weights[rows, None]).to(student.hidden.dtype)
     loss, labelled = cross_entropy(predicted, labels[rows]), (labels[rows, None] != NO_LABEL).float()
     gradient = predicted.exp_().mul_(labelled).scatter_add_(1, labels[rows, None].clamp(min=0), -labelled)
     return loss, gradient.to(student.hidden.dtype)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.data.spans import Batch, Corrupted
+from uptrain.engine.attention import document_lengths
 from uptrain.engine.pair import Pair
 from uptrain.families import blocks_of
 from uptrain.runtime.hardware import free_memory, peak_flops
@@ -16,6 +17,8 @@ from uptrain.runtime.launch import Launch
 
 # Of the free memory. The rest is for logits, gathered weights and fragmentation.
 _SHARE_FOR_ACTIVATIONS = 0.6
+# Past this, a fit recomputes its blocks, however much memory is free.
+_FRUGAL_BYTES = 5 * 2**30
 
 
 def compile_blocks(pair: Pair) -> None:
@@ -30,7 +33,7 @@ def recompute_blocks(student: PreTrainedModel) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
-def activations_fit(pair: Pair, tokens: int, launch: Launch) -> bool:
+def activations_fit(pair: Pair, tokens: int, launch: Launch, frugal: bool) -> bool:
     """An estimate, on the generous side, for a micro-batch of this many tokens once the optimiser has its state."""
     blocks = blocks_of(pair.student)
     uses = {2: 1, 3: getattr(pair.student.config, "num_experts_per_tok", 1)}
@@ -43,6 +46,8 @@ def activations_fit(pair: Pair, tokens: int, launch: Launch) -> bool:
     gradients = 4 * trained // (launch.mesh.shape[-1] if launch.mesh else 1)
     rounded_copies = 2 * trained * (pair.dtype != torch.float32 and launch.mesh is None)
     free = free_memory(launch.device)
+    if frugal and launch.device.type == "cpu":
+        free = min(free, _FRUGAL_BYTES)
     return not launch.anywhere(tokens * per_token + rounded_copies > _SHARE_FOR_ACTIVATIONS * (free - gradients))
 
 
@@ -63,7 +68,8 @@ class Flops:
         """A token attends to those before it in its own document. For an encoder-decoder, only the matrices count."""
         if isinstance(batch, Corrupted):
             return self._per_token * len(batch.labels) + self._per_input * batch.inputs["attention_mask"].sum().item()
-        return self._per_token * len(batch.labels) + self._per_key * (batch.positions + 1).sum().item()
+        keys = sum(length * (length + 1) // 2 for length in document_lengths(batch.positions))
+        return self._per_token * len(batch.labels) + self._per_key * keys
 
 
 def _products(model: PreTrainedModel) -> Iterator[tuple[int, bool]]:

@@ -83,11 +83,11 @@ class Saves:
     def oldest(self) -> int:
         return _saves(self.work)[-1]
 
-    def restore(self, tensors: dict[str, Tensor]) -> int:
-        """Load the newest sound save into `tensors`, and return its step: 0 if nothing was saved."""
+    def restore(self, tensors_of: Callable[[int], dict[str, Tensor]]) -> int:
+        """Load the newest sound save into the tensors of its step, and return its step: 0 if nothing was saved."""
         steps = _saves(self.work)
         for position, step in enumerate(steps):
-            if not self._load(self.work / f"step-{step}", tensors):
+            if not self._load(self.work / f"step-{step}", tensors_of(step)):
                 log.warning("The save of step %d is damaged.", step)
                 continue
             for damaged in steps[:position] if self.launch.is_main else []:

@@ -7,18 +7,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.engine.method import Method
 from uptrain.errors import UserError
 from uptrain.families import Family
 from uptrain.runtime.launch import gathered
-from uptrain.settings import Weights
 from uptrain.targets.units import units_of
 
 
-def trains_in_full(name: str, weights: Weights, family: Family) -> bool:
+def trains_in_full(name: str, method: Method, family: Family) -> bool:
+    weights = method.weights
     parts = {
         "blocks": [""],
         "attention": [f".{each.attention}." for each in family.attentions],
         "lora": [f".{module}." for module in family.kv_modules],
+        "adapters": [],
     }
     return weights == "all" or (name.startswith(f"{family.blocks}.") and any(part in name for part in parts[weights]))
 
@@ -27,15 +29,21 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def add_adapters(block: nn.Module, family: Family, rank: int, seed: int) -> None:
-    """LoRA on each of the block's matrices but K and V, which have changed too much for a low rank."""
+def add_adapters(block: nn.Module, family: Family, method: Method, layer: int) -> None:
+    """`lora` is on each matrix but K and V, which pooling has changed too much for a low rank."""
     from peft import LoraConfig, inject_adapter_in_model  # It takes seconds to import.
 
-    in_full = family.kv_modules
-    targets = [name for name, module in block.named_modules() if isinstance(module, nn.Linear) and name not in in_full]
+    linears = [name for name, module in block.named_modules() if isinstance(module, nn.Linear)]
+    in_full = family.kv_modules if method.weights == "lora" else ()
+    places = "" if method.weights == "lora" else tuple(f"{each.attention}." for each in family.attentions)
+    targets = [name for name in linears if name.startswith(places) and name not in in_full]
+    rank = method.lora_rank
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(method.seed + layer)
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), block)
+    for name in targets:
+        # Autocast does that, without a float32 copy of each input.
+        block.get_submodule(name).cast_input_dtype_enabled = False  # type: ignore[assignment]
     for name in in_full:
         block.get_submodule(name).requires_grad_()
     for weight in block.parameters():

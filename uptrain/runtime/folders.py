@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from uptrain.errors import UserError, one_line
 
@@ -47,6 +47,21 @@ def work_folder_of(out: Path) -> Path:
     return out.with_name(f"{out.name}.partial")
 
 
+def _locked(out: Path) -> BaseFileLock:
+    lock = FileLock(work_folder_of(out) / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
+    return lock
+
+
+def require_idle(out: Path) -> None:
+    if (lock := work_folder_of(out) / LOCK).exists():
+        _locked(out).release()
+        lock.touch()
+
+
 @contextmanager
 def working_on(out: Path, command: str = "") -> Iterator[Path]:
     """Lock and yield the work folder of `out`. It outlives a failure, so that a rerun can resume from it."""
@@ -59,11 +74,7 @@ def working_on(out: Path, command: str = "") -> Iterator[Path]:
                 f"{work} holds the unfinished work of `uptrain {other}`. Finish that, or choose another --out."
             )
     work.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(work / LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
+    lock = _locked(out)
     finished = False
     try:
         yield work

@@ -1,9 +1,12 @@
 """Where to compute, in which number format, and what the hardware can do."""
 
+import math
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import psutil
 import torch
@@ -58,6 +61,13 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     return psutil.virtual_memory().available
+
+
+def mapped_zeros(folder: Path, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """They live in a file, and so in as much or as little memory as the system has free."""
+    # The mapping outlives the file's name, and its space is freed with the tensor, even after a crash.
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
 
 
 @cache

@@ -3,10 +3,12 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -24,6 +26,8 @@ T = TypeVar("T")
 
 # The first process does some slow work alone, such as writing the result. The usual limit is ten minutes.
 _PATIENCE = timedelta(hours=2)
+# A network file system can take a while to show what another machine wrote.
+_SECONDS_TO_SEE_A_FILE = 90
 _UNSUPPORTED_FLAGS = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
@@ -57,6 +61,29 @@ class Launch:
 
     def wait_for_all(self) -> None:
         self.summed(0)
+
+    def add_up(self, *tensors: Tensor) -> None:
+        """In place, over all processes."""
+        for tensor in tensors if self.processes > 1 else ():
+            distributed.all_reduce(tensor)
+
+    def wait_for(self, *paths: Path) -> None:
+        """Until what other processes write shows here. The barrier comes first, so that one that died is noticed."""
+        self.wait_for_all()
+        deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
+        while missing := [path for path in paths if not path.exists()]:
+            if time.monotonic() > deadline:
+                raise UserError(f"Some processes can't see {missing[0]}. Put --out on a file system that all share.")
+            time.sleep(0.2)
+
+    @contextmanager
+    def main_first(self, written: Path) -> Iterator[None]:
+        """The first process makes `written` in this block, and the others enter it only then."""
+        if not self.is_main:
+            self.wait_for(written)
+        yield
+        if self.is_main:
+            self.wait_for_all()
 
     def from_main(self, value: T) -> T:
         """The first process's value, in every process."""

@@ -13,6 +13,7 @@ from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.sizing import Size
+from uptrain.checkpoint.writer import require_finite
 from uptrain.errors import UserError
 from uptrain.runtime.hardware import best_device, device_name, free_memory, peak_bandwidth, peak_flops, scoring_dtype
 from uptrain.runtime.progress import log, progress_bar
@@ -90,6 +91,8 @@ def bench(settings: BenchSettings) -> Bench:
     flops, bandwidth = peak_flops(device, dtype), peak_bandwidth(device)
     models = [load_model(checkpoint, dtype, device) for checkpoint in checkpoints]
     for name, model in zip(settings.models, models, strict=True):
+        for part, weight in model.named_parameters():
+            require_finite(f"{part} in {name}", weight.detach())
         if model.config.is_encoder_decoder or not model.is_backend_compatible():
             raise UserError(f"{name} has its own attention code in transformers, which bench can't time fairly.")
 

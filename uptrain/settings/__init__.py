@@ -144,6 +144,10 @@ class TrainSettings(Tracked):
     """distill learns from the source model's logits; ce is the paper's continued pre-training."""
     weights: Weights | None = None
     """What trains: all, blocks (all but the embeddings), attention or lora (default: blocks, or all with ce)."""
+    drills: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=0.9)] | None = None
+    """With distill, the share of sequences that are drills for skills (default: half, and less past 4M tokens)."""
+    context: Length | None = None
+    """The longest distance that drills reach, by jumps in their positions (default: the conversion's context)."""
     lora_rank: Width = 64
     """With --weights lora, the adapters' rank. K and V train in full."""
     teacher: Name | None = None
@@ -175,6 +179,8 @@ class TrainSettings(Tracked):
     def _options_agree(self) -> Self:
         if self.target_kl and self.loss != "distill":
             raise ValueError("--target-kl needs --loss distill, which measures the divergence")
+        if self.drills and self.loss != "distill":
+            raise ValueError("--drills needs --loss distill, in which the source gives the answers")
         if "lora_rank" in self.model_fields_set and self.weights != "lora":
             raise ValueError("--lora-rank needs --weights lora")
         return self

@@ -30,8 +30,6 @@ class Solved:
 
 
 class Converter(ABC):
-    refines = True
-    """Whether the fit's gradient steps follow the closed form."""
     needs_linear_source = False
     """Whether the output has no place for the source's biases and head norms."""
 
@@ -50,12 +48,8 @@ class Converter(ABC):
         """Choose how fast each cached pair turns. A config has one such list for all layers."""
 
     @abstractmethod
-    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int | None) -> Solved:
+    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
         """`block` is the source's, named within it."""
-
-    def fitted_config(self, waves: Waves | None = None) -> RawConfig:
-        """That of the blocks as `solve` leaves them, which have the source's hidden states."""
-        return self.config(waves)
 
     def carried(self, block: LazyTensors) -> LazyTensors:
         """Those of a block's tensors that need no solving, but that the output's class holds in another form."""

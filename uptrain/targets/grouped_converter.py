@@ -64,7 +64,7 @@ class GroupedConverter(Converter):
                 errors += torch.tensor([keys.error for keys in found])
         return candidates[errors.argmin()]
 
-    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int | None) -> Solved:
+    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
         heads = self._heads(attention, context)
         slots, groups = Slots.of(waves, heads.frequencies), heads.groups(self.kv_heads, self.shape.widen, seed)
         padded = torch.cat([slots.waves, slots.waves.new_full([self.pairs - len(slots.waves)], STILL)])

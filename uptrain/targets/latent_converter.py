@@ -35,7 +35,6 @@ _EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", 
 
 
 class LatentConverter(Converter):
-    refines = False
     needs_linear_source = True
 
     def __init__(self, raw: RawConfig, shape: Latent, server: Server) -> None:
@@ -58,17 +57,15 @@ class LatentConverter(Converter):
         return min(filter(None, [super().context, *Size.of(self.raw).windows]))
 
     def config(self, waves: Waves | None = None) -> RawConfig:
-        return self.fitted_config(waves) | {"rms_norm_eps": units.LATENT_EPS}
-
-    def fitted_config(self, waves: Waves | None = None) -> RawConfig:
         config = {key: self.raw[key] for key in _KEPT_KEYS if key in self.raw}
-        config |= {key: getattr(self.source, key) for key in (*_COPIED_SETTINGS, "rms_norm_eps")}
+        config |= {key: getattr(self.source, key) for key in _COPIED_SETTINGS}
         return config | {
             "architectures": ["DeepseekV3ForCausalLM"],
             "model_type": LATENT_TYPE,
             "max_position_embeddings": self.context,
             "num_key_value_heads": self.geometry.heads,
             "kv_lora_rank": self.shape.rank,
+            "rms_norm_eps": units.LATENT_EPS,
             "q_lora_rank": None,
             "qk_rope_head_dim": self.shape.rope_dim,
             "qk_nope_head_dim": self.still_width,
@@ -90,7 +87,7 @@ class LatentConverter(Converter):
         spare = [0] * (self.pairs - len(pairs))  # Under partial RoPE there are fewer pairs to fill them with.
         return [pairs + spare, pairs + spare, ranks + spare]
 
-    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int | None) -> Solved:
+    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
         latent = self._latent(attention, context)
         widths = self.still_width, self.value_width
         query, down, up, output = latent.share(Slots.of(waves, latent.frequencies), self.shape.rank, *widths)

@@ -41,7 +41,10 @@ class LatentUnits(Units):
         self.rank = rank
 
     def natural(self, name: str, stored: Tensor) -> Tensor:
-        return stored if (factor := self._factor(name, stored)) is None else stored.float() / factor
+        if (factor := self._factor(name, stored)) is None:
+            return stored
+        # bfloat16 has the range of float32, so a power of two doesn't round it.
+        return (stored if stored.dtype == torch.bfloat16 and stored.dim() == 2 else stored.float()) / factor
 
     def stored(self, name: str, natural: Tensor) -> Tensor:
         return natural if (factor := self._factor(name, natural)) is None else natural * factor

@@ -4,15 +4,17 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 
-import torch
+import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.checkpoint.loading import load_model
-from uptrain.checkpoint.reader import Checkpoint
+from uptrain.checkpoint.reader import Checkpoint, hosted
 from uptrain.data import parts
+from uptrain.data.curriculum import Curriculum
+from uptrain.data.exercises import write_exercises
 from uptrain.data.generated import generate_documents, require_writer
 from uptrain.data.mixture import Mixture
 from uptrain.data.packed import Packed
@@ -30,6 +32,9 @@ from uptrain.settings import SELF
 
 # The first, the one that the oldest save needs, the one in use and the one being written.
 _PARTS_ON_DISK = 4
+EXERCISES = "exercises"
+# Writing is several times slower than training, so a long run goes through these again.
+_MOST_EXERCISE_TOKENS = 2**17
 
 
 class Corpus:
@@ -43,9 +48,14 @@ class Corpus:
         seed: int,
         corruption: SpanCorruption | None = None,
         opening: Sequence[int] = (),
+        curriculum: Curriculum | None = None,
     ) -> None:
         """`opening` is the BOS token, if the model expects one."""
-        self._opening = torch.tensor(opening, dtype=torch.long)
+        self._opening = list(opening)
+        self._curriculum = curriculum
+        self._exercises = np.zeros((0, schedule.seq_len), np.int32)
+        if (folder / EXERCISES).exists():
+            self._exercises = TokenStore(folder / EXERCISES).ids.reshape(-1, schedule.seq_len)
         self.mixture, self.schedule, self._corruption = mixture, schedule, corruption
         counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
         self._sources = [Parts(folder / f"source-{n}", count, schedule.seq_len, seed) for n, count in enumerate(counts)]
@@ -65,8 +75,7 @@ class Corpus:
             source.prepare(range(start, stop))
 
     def batch(self, sequences: Iterable[int]) -> Batch:
-        places = map(self.mixture.place, sequences)
-        return self._as_task([self._sources[source].sequence(number) for source, number in places])
+        return self._as_task([self._sequence(number) for number in sequences])
 
     def discard_before(self, step: int) -> None:
         for source, count in zip(self._sources, self._counts(step), strict=True):
@@ -84,12 +93,17 @@ class Corpus:
             yield
 
     def _as_task(self, sequences: list[Packed]) -> Batch:
-        batch = Packed.joined([self._opened(sequence) for sequence in sequences])
+        batch = Packed.joined([sequence.opened_by(self._opening) for sequence in sequences])
         return self._corruption.of_packed(batch) if self._corruption else batch
 
-    def _opened(self, sequence: Packed) -> Packed:
-        """Most sequences start inside a document. BOS replaces their first token, which the one before predicts."""
-        return replace(sequence, token_ids=torch.cat([self._opening, sequence.token_ids[len(self._opening) :]]))
+    def _sequence(self, number: int) -> Packed:
+        source, place = self.mixture.place(number)
+        prose = self._sources[source].sequence(place)
+        if not self._curriculum:
+            return prose
+        # Counted within each source. By the run's own count, every sequence of one source could be a drill.
+        before = sum(self._counts(self.schedule.steps)[:source])
+        return self._curriculum.sequence(before + place, prose, self._exercises)
 
     def _counts(self, step: int) -> list[int]:
         return self.mixture.counts(step * self.schedule.sequences_per_step)
@@ -117,6 +131,7 @@ def write_corpus(
     seed: int,
     tokenizer: PreTrainedTokenizerBase,
     source: Checkpoint | None,
+    curriculum: Curriculum | None = None,
 ) -> None:
     """Read no further into the data than the budget reaches."""
     splits = _splits(mixture, tokenizer)
@@ -139,6 +154,12 @@ def write_corpus(
                 log.warning(
                     "%s has %s tokens to train on, so the budget repeats them %.1f times.",
                     *(data, f"{available:,}", needed / available),
+                )
+        most = _MOST_EXERCISE_TOKENS // schedule.seq_len
+        if source and curriculum and (kinds := curriculum.exercises(sum(counts), most)):
+            with BlockwiseModel(hosted(source), best_device()).whole() as writer:
+                write_store(
+                    staging / EXERCISES, write_exercises(writer, tokenizer, kinds, schedule.seq_len, seed, staging)
                 )
 
 

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,15 @@ from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
 from uptrain.checkpoint.origin import as_source, find_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
+from uptrain.data.curriculum import Curriculum
 from uptrain.data.identity import with_present_identities
 from uptrain.data.mixture import Mixture
 from uptrain.data.seen import Seen
 from uptrain.data.spans import SpanCorruption
 from uptrain.data.tokens import opening_ids
-from uptrain.engine.attention import kernel_name
-from uptrain.engine.loading import load_pair
+from uptrain.engine.first_tokens import warn_of_lost_first_tokens
 from uptrain.engine.loop import Loop
+from uptrain.engine.method import Method
 from uptrain.engine.precision import compute_dtype
 from uptrain.engine.schedule import Schedule
 from uptrain.engine.state import claim_work_folder, saves_still_to_fit
@@ -36,16 +37,23 @@ from uptrain.engine.weights import trained_tensors
 from uptrain.errors import UserError
 from uptrain.report.metrics import METRICS, read_metrics
 from uptrain.report.tracking import log_step, require_login, tracked_run
-from uptrain.runtime.folders import differences, require_disk_space, require_free, staged, work_folder_of, working_on
+from uptrain.runtime.folders import (
+    differences,
+    read_json_object,
+    require_disk_space,
+    require_free,
+    staged,
+    work_folder_of,
+    working_on,
+)
 from uptrain.runtime.hints import command_line, unused_beside
 from uptrain.runtime.launch import Launch, join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
 from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, write_corpus
+from uptrain.training.drilling import reach_of_drills, share_of_drills
 from uptrain.training.stores import Stores
-
-_SECONDS_TO_SEE_THE_FOLDER = 90
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class Training:
 def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> Schedule:
     """Fail now for anything but the model that would fail later. Returns the schedule."""
     schedule = Schedule.of(settings, context_of(config))
+    share_of_drills(settings, config)
+    reach_of_drills(settings, config)
     if os.environ.get("RANK", "0") == "0":
         require_login(settings.wandb_project)
     require_readable(Mixture.of(settings.data), schedule, config, settings.out)
@@ -128,6 +138,9 @@ class _Job:
         self.source = self._source() if settings.loss == "distill" or SELF in self.mixture.sources else None
         config = self.student.config
         self.schedule = Schedule.of(settings, context_of(config)) if checked else check_inputs(settings, config)
+        drills = None if not settings.drills and self._began_before_drills() else share_of_drills(settings, config)
+        reach = reach_of_drills(settings, config, self.earlier)
+        self.curriculum = Curriculum(self.tokenizer, drills, reach, settings.seed) if drills else None
         self.identity: dict[str, Any] = asdict(self.schedule) | {
             "model": self.student.fingerprint,
             "teacher": self.source and self.source.fingerprint,
@@ -135,6 +148,8 @@ class _Job:
             "mixture": list(self.mixture.weights.values()) if len(self.mixture.sources) > 1 else None,
             "weights": settings.trained_weights,
             "lora_rank": settings.lora_rank if settings.weights == "lora" else None,
+            "drills": drills,
+            "context": reach if drills else None,
             **settings.model_dump(include={"loss", "learning_rate", "target_kl", "seed"}),
         }
 
@@ -154,8 +169,7 @@ class _Job:
                 locked.enter_context(working_on(self.settings.out, "train"))
                 claim_work_folder(self.work, self.identity, self._upgraded)
                 self.stores.set_aside_if_damaged()
-            if self._shares_no_folder():
-                raise UserError(f"Some processes can't see {self.work}. Put --out on a file system that all share.")
+            self.launch.wait_for(self.work)
             corpus = self._corpus()
             trainer = self._trainer(corpus)
             if not self.launch.is_main:
@@ -167,7 +181,20 @@ class _Job:
             tracking = tracked_run("train", self.work, self._settings_without_paths(), lineage)
             with corpus.streaming(self.tokenizer), tracking as run:
                 Loop(trainer, self.work, partial(log_step, run)).run()
+            warn_of_lost_first_tokens(read_metrics(self.work)[-1])
+            if target := self.settings.target_kl:
+                if read_metrics(self.work)[-1]["held_out_kl"] <= target:
+                    log.info("That meets --target-kl, so training stops here.")
+                else:
+                    log.warning("The budget ran out before the held-out KL fell to %g.", target)
             return self._export(trainer, corpus)
+
+    def _began_before_drills(self) -> bool:
+        """A run of release 0.1.0 goes on as it began."""
+        if any(self.work.glob("step-*")) and (record := self.work / "run.json").exists():
+            return read_json_object(record).get("drills") is None
+        manifest = read_manifest(self.settings.out)
+        return bool(manifest and manifest.stages[-1].settings.get("drills") is None)
 
     def _upgraded(self, record: str) -> str:
         return with_present_identities(record, self.mixture.sources, filter(None, [self.student, self.source]))
@@ -201,28 +228,23 @@ class _Job:
             raise UserError(f"The teacher {source.location.name} has a different vocabulary from {settings.model}.")
         return source
 
-    def _shares_no_folder(self) -> bool:
-        """A network file system can take a while to show what another machine wrote."""
-        for _ in range(_SECONDS_TO_SEE_THE_FOLDER):
-            self.launch.wait_for_all()
-            if not self.launch.anywhere(not self.work.exists()):
-                return False
-            time.sleep(1)
-        return True
-
     def _corpus(self) -> Corpus:
         folder, seed = self.work / "corpus", self.settings.seed
         if self.launch.is_main and not folder.exists():
             require_disk_space(self.work, self.student.size + corpus_bytes(self.mixture, self.schedule))
             self.stores.write(
-                lambda new: write_corpus(new, self.mixture, self.schedule, seed, self.tokenizer, self.source)
+                lambda new: write_corpus(
+                    new, self.mixture, self.schedule, seed, self.tokenizer, self.source, self.curriculum
+                )
             )
         # Writing `self` can take longer than the processes would wait at a barrier.
         while not folder.exists():
             time.sleep(0.2)
         config = self.student.config
         corruption = SpanCorruption(self.tokenizer, config) if config.is_encoder_decoder else None
-        corpus = _NotedCorpus(folder, self.mixture, self.schedule, seed, corruption, opening_ids(self.tokenizer))
+        corpus = _NotedCorpus(
+            folder, self.mixture, self.schedule, seed, corruption, opening_ids(self.tokenizer), self.curriculum
+        )
         corpus.stores = self.stores
         return corpus
 
@@ -230,22 +252,22 @@ class _Job:
         launch, schedule = self.launch, self.schedule
         teacher = hosted(self.source) if self.source and self.settings.loss == "distill" else None
         dtype = compute_dtype([self.student, *filter(None, [teacher])], corpus.held_out[0].token_ids, launch)
-        trainer = Trainer(load_pair(self.student, teacher, self.settings, dtype, launch), corpus, self.settings, launch)
-        trained = sum(weight.numel() for weight in trainer.optimizer.weights.values())
-        log.info(
-            f"Training {trained:,} weights for {schedule.steps:,} steps of {schedule.batch_tokens:,} tokens, "
-            f"on {launch}, in {str(dtype).removeprefix('torch.')}"
-            f"{', with activation checkpointing' * trainer.recomputes}. "
-            f"Attention runs on {kernel_name(launch.device, dtype, self.student.config)}."
-        )
+        trainer = Trainer(self.student, teacher, corpus, self._method(), dtype, launch)
+        log.info("%s", trainer)
         if (idle := launch.processes - schedule.sequences_per_step) > 0:
             log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)
         return trainer
 
+    def _method(self) -> Method:
+        settings = self.settings
+        same = settings.model_dump(include={field.name for field in fields(Method)} - {"weights"})
+        return Method(settings.trained_weights, guards_first_tokens=bool(self.curriculum), **same)
+
     def _require_room_to_save(self, trainer: Trainer) -> None:
-        if self.schedule.steps >= self.settings.save_every:
-            size = sum(tensor.numel() * tensor.element_size() for tensor in trainer.optimizer.state().values())
-            require_disk_space(self.work, size * saves_still_to_fit(self.work) + self.student.size)
+        saves_moments = self.schedule.steps > self.settings.save_every or bool(self.settings.target_kl)
+        size = sum(each.numel() * each.element_size() for each in trainer.optimizer.state(saves_moments).values())
+        saves = min(saves_still_to_fit(self.work), -(-self.schedule.steps // self.settings.save_every))
+        require_disk_space(self.work, size * saves + self.student.size)
 
     def _export(self, trainer: Trainer, corpus: Corpus) -> Manifest:
         stage = Stage(
@@ -274,4 +296,5 @@ def _results(work: Path) -> dict[str, Any]:
     metrics = read_metrics(work)
     first, last = metrics[0], metrics[-1]
     perplexity = {"before": first["held_out_perplexity"], "after": last["held_out_perplexity"]}
-    return {"tokens": last["tokens"], "held_out_perplexity": perplexity}
+    lost = {"before": first.get("lost_first_tokens", 0), "after": last.get("lost_first_tokens", 0)}
+    return {"tokens": last["tokens"], "held_out_perplexity": perplexity, "lost_first_tokens": lost}

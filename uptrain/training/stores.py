@@ -13,6 +13,7 @@ from uptrain.data.store import TokenStore, is_intact
 from uptrain.errors import UserError
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF
+from uptrain.training.corpus import EXERCISES
 
 
 class Stores:
@@ -40,6 +41,7 @@ class Stores:
                 for part in reversed(later[later.index(damaged) :]):
                     shutil.rmtree(part)
         first = [source / name for source in self.folder.glob("source-*") for name in ("held-out", "part-0")]
+        first += self.folder.glob(EXERCISES)
         if damaged := next((store for store in first if not is_intact(store)), None):
             log.warning("The tokens in %s are damaged, so they are written again.", damaged)
             shutil.rmtree(self._aside, ignore_errors=True)

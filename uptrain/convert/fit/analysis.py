@@ -2,85 +2,102 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from uptrain.convert.fit.blocks import Architecture, Block
-from uptrain.convert.fit.calibration import Batches
-from uptrain.convert.fit.curvature import watching
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.convert.fit.blocks import Block, causal_mask, watching
 from uptrain.convert.fit.linear_source import LinearSource
-from uptrain.convert.fit.objective import token_sizes
-from uptrain.convert.fit.predictions import fisher_gradients
 from uptrain.convert.fit.statistics import Attended, StatisticsSum
+from uptrain.convert.fit.text import FitText
+from uptrain.data.generated import sample
+from uptrain.data.packed import Packed
 from uptrain.errors import UserError
+from uptrain.runtime.hardware import mapped_zeros
+from uptrain.runtime.launch import Launch
 from uptrain.targets.converter import Converter
 from uptrain.targets.solving.attention import Projections, Statistics
 
 _WATCHED_ATTENTION = "uptrain_watched"
-
-
-@dataclass(frozen=True)
-class Analysis:
-    layer: int
-    statistics: Statistics
-    sensitivity: Tensor
-    """[hidden, hidden]: which directions of the block's output matter."""
-    linear: Projections | None
-    """The matrices that stand in for biases and head norms, if the target has no place for those."""
+# Logits are the largest tensors here by far.
+_TOKENS_AT_ONCE = 144
+# An answer that the model is sure of has no gradient, so wrong ones are drawn more often.
+_ANSWER_TEMPERATURE = 2.0
 
 
 def analyse(
-    source: Architecture,
-    converter: Converter,
-    batches: Batches,
-    hidden: Tensor,
-    context: int,
-    generator: torch.Generator,
-) -> Iterator[Analysis]:
-    """Back-propagate through one block at a time, last first. `hidden` is as for `fisher_gradients`."""
-    device, size, length = source.model.device, hidden.shape[-1], hidden.shape[-2]
-    gradients = fisher_gradients(source.model, source.block, hidden, batches, generator)
-    if not gradients.isfinite().all():
+    model: BlockwiseModel, converter: Converter, text: FitText, context: int, seed: int, launch: Launch, scratch: Path
+) -> Iterator[tuple[int, Statistics, Projections | None]]:
+    """Back-propagate through one block at a time, last first.
+
+    Yields each layer with its statistics, and with stand-ins for any biases and norms that the target has no place for.
+    """
+    device, size, layers = model.device, model.config.hidden_size, converter.geometry.layers
+    numbers = range(launch.rank, len(text.calibration), launch.processes)
+    windows, first = [text.calibration[number].to(device) for number in numbers], text.calibration[0].to(device)
+    hidden = mapped_zeros(scratch, (layers + 1, len(windows), len(first.positions), size))
+    for window, embedded in zip(windows, hidden[0], strict=True):
+        embedded.copy_(model.embed(window.token_ids, window.positions))
+    for layer in range(layers):
+        Block(model, layer).advance(hidden[layer + 1].copy_(hidden[layer]), [window.positions for window in windows])
+    gradients = hidden[-1]
+    for number, window, last in zip(numbers, windows, gradients, strict=True):
+        last.copy_(_sampled_gradient(model, last, window, np.random.default_rng([seed, number])))
+    if launch.anywhere(not gradients.isfinite().all()):
         raise UserError("The source model gives non-finite predictions. Its weights are damaged.")
-    rows = converter.source_rows(device)
-    for layer in reversed(range(len(hidden) - 1)):
-        block = source.block(layer)
-        query, *_, output = block.linears
-        statistics = StatisticsSum(source.geometry, size, source.mask[:length, :length], context)
+
+    for layer in reversed(range(layers)):
+        block = Block(model, layer)
+        statistics = StatisticsSum(converter.geometry, size, causal_mask(first.positions), context)
         linear = LinearSource(block) if converter.needs_linear_source and LinearSource.differs_from(block) else None
-        sensitivity = torch.zeros(size, size, device=device)
-        for number, (stored, gradient) in enumerate(zip(hidden[layer], gradients, strict=True)):
-            inputs, upstream = stored.detach().requires_grad_(), gradient.to(device)
-            positions, answers = (each[number].to(device) for each in (batches.positions, batches.answers))
-            with watching([query, output]) as calls, _watching_heads(block) as heads:
-                outputs = block(inputs, positions)
-            normed, mixed = (call.arguments[0] for call in calls)
-            at_heads, at_inputs = torch.autograd.grad(outputs, [mixed, inputs], upstream)
-            gradient.copy_(at_inputs)
-            # Read after the call, since some RoPE types change with the length.
-            angles = source.rotary.inv_freq.to(device)[:, None] * positions
-            rotated_query, key, value, scale = heads
-            unrotated = [rows.unrotated(each, angles, converter.rope_gain**0.5) for each in (rotated_query, key)]
-            at_heads = at_heads[0].float().unflatten(-1, (len(rotated_query), -1)).transpose(0, 1)
-            normed = normed[0].detach().float()
-            seen = Attended(
-                normed, unrotated[0] * scale, rotated_query * scale, key, value, at_heads, positions, answers
-            )
-            # Directions alone, because a few tokens have huge gradients and would be the whole estimate.
-            directions = functional.normalize(upstream * token_sizes(outputs.detach()), dim=-1)
-            with source.model.fast_products():
+        for window, inputs, gradient in zip(windows, hidden[layer], gradients, strict=True):
+            seen, unrotated = _attended(block, converter, window, inputs, gradient)
+            with model.fast_products():
                 statistics.add(seen)
-                sensitivity.addmm_(directions.T, directions)
             if linear:
-                linear.add(normed, *unrotated)
+                linear.add(seen.inputs, *unrotated)
+        launch.add_up(*statistics.sums, *(linear.sums if linear else ()))
         found = statistics.result()
-        yield Analysis(layer, found, sensitivity, linear.result(converter, found, context) if linear else None)
+        yield layer, found, linear.result(converter, found, context) if linear else None
+
+
+def _sampled_gradient(model: BlockwiseModel, last: Tensor, window: Packed, random: np.random.Generator) -> Tensor:
+    """At the last block's output, for labels that the model draws itself. Its covariance is the Fisher matrix."""
+    gradients, temperatures = [], torch.where(window.answers, _ANSWER_TEMPERATURE, 1.0)
+    for rows, temperature in zip(last.split(_TOKENS_AT_ONCE), temperatures.split(_TOKENS_AT_ONCE), strict=True):
+        outputs = rows.detach().requires_grad_()
+        with model.fast_products():
+            logits = model.logits(outputs)
+            labels = sample(logits.detach() / temperature[:, None], torch.from_numpy(random.random(len(logits))))
+            gradients += torch.autograd.grad(functional.cross_entropy(logits, labels, reduction="sum"), outputs)
+    return torch.cat(gradients)
+
+
+def _attended(
+    block: Block, converter: Converter, window: Packed, inputs: Tensor, gradient: Tensor
+) -> tuple[Attended, list[Tensor]]:
+    """Also returns the unrotated queries and keys. `gradient` is moved from the block's output to its input."""
+    device, inputs = block.model.device, inputs.detach().requires_grad_()
+    query_linear, *_, output_linear = block.linears
+    with watching([query_linear, output_linear]) as calls, _watching_heads(block) as heads:
+        outputs = block(inputs, window.positions)
+    at_heads, at_inputs = torch.autograd.grad(outputs, [calls[output_linear][0], inputs], gradient.to(device))
+    gradient.copy_(at_inputs)
+    # Read after the call, since some RoPE types change with the length.
+    angles, rows = block.model.rotary.inv_freq[:, None] * window.positions, converter.source_rows(device)
+    query, key, value, scale = heads
+    unrotated = [rows.unrotated(each, angles, converter.rope_gain**0.5) for each in (query, key)]
+    at_heads = at_heads[0].float().unflatten(-1, (len(query), -1)).transpose(0, 1)
+    normed = calls[query_linear][0][0].detach().float()
+    seen = Attended(normed, unrotated[0] * scale, query * scale, key, value, at_heads, window.positions, window.answers)
+    return seen, unrotated
 
 
 @contextmanager
@@ -93,7 +110,7 @@ def _watching_heads(block: Block) -> Iterator[list[Any]]:
         return sdpa_attention_forward(module, query, key, value, *rest, **options)
 
     AttentionInterface.register(_WATCHED_ATTENTION, attend)
-    config = block.architecture.config
+    config = block.model.config
     usual, config._attn_implementation = config._attn_implementation, _WATCHED_ATTENTION
     try:
         yield seen

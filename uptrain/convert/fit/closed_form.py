@@ -1,71 +1,136 @@
 """Calibrate once, then have the target solve each layer. Everything is saved as it is finished."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.heads import within
 from uptrain.convert.fit.analysis import analyse
-from uptrain.convert.fit.blocks import Architecture
-from uptrain.convert.fit.calibration import Batches
+from uptrain.convert.fit.blocks import Block
+from uptrain.convert.fit.effort import Plan
+from uptrain.convert.fit.linear_source import LinearSource, linear_source_divergence
+from uptrain.convert.fit.text import FitText, decoder_text
 from uptrain.convert.fit.workspace import Workspace
-from uptrain.families import BLOCKS
+from uptrain.families import BLOCKS, family_of
+from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import progress_bar
+from uptrain.settings import SELF, ConvertSettings
 from uptrain.targets.converter import Converter, Waves
 from uptrain.targets.solving.attention import Attention, Projections, Statistics
 
 
 @dataclass(frozen=True)
-class ClosedForm:
-    source: Architecture
+class Solution:
+    config: RawConfig
+    tensors: LazyTensors
+    """Those that replace the source's."""
+    results: dict[str, Any]
+    text: FitText
+    workspace: Workspace
+
+
+def solve_decoder(
+    model: BlockwiseModel, converter: Converter, settings: ConvertSettings, plan: Plan, work: Path, launch: Launch
+) -> Solution:
+    # The blocks' mask has no sliding window, so it is exact only within one.
+    context = min(filter(None, [settings.context, converter.context, getattr(model.config, "sliding_window", None)]))
+    identity = {"source": model.checkpoint.fingerprint, "plan": vars(plan), "context": context, "seed": settings.seed}
+    written = Workspace(work, identity | {"data_is_written": settings.calibration == SELF})
+    with launch.main_first(written.folder / "written"):
+        text = decoder_text(model, settings.calibration or SELF, plan, context, settings.seed, written)
+    is_made_linear = converter.needs_linear_source and LinearSource.differs_from(Block(model, 0))
+    identity |= {"text": text.fingerprint, "linear": is_made_linear}
+    workspaces = Workspace(work, identity), Workspace(work, identity | {"config": converter.config()})
+    closed_form = _ClosedForm(model, converter, context, settings.seed, launch, *workspaces)
+    closed_form.calibrate(text)
+    waves = closed_form.waves()
+    closed_form.solve(waves)
+    results: dict[str, Any] = {"layers": [workspaces[1].record(f"closed-form-{n}") for n in closed_form.layers]}
+    if is_made_linear:
+        results["held_out_kl_of_linear_source"] = linear_source_divergence(model, closed_form.linear, text.held_out)
+    return Solution(converter.config(waves), closed_form.tensors(), results, text, workspaces[1])
+
+
+@dataclass(frozen=True)
+class _ClosedForm:
+    """The processes share out the windows of the calibration, and then the layers."""
+
+    model: BlockwiseModel
     converter: Converter
     context: int
+    seed: int
+    launch: Launch
     calibration: Workspace
     """What serves any shape."""
     workspace: Workspace
 
-    def calibrate(self, batches: Batches, generator: torch.Generator) -> None:
-        source, save = self.source, self.calibration.save
-        if self.calibration.has("statistics-0"):
-            return
-        layers, batches = source.geometry.layers, batches.cut(source.layout.length)
-        hidden = self.workspace.scratch((layers + 1, *batches.token_ids.shape, source.config.hidden_size))
-        source.embed(batches.token_ids, hidden[0], batches.positions)
-        with progress_bar("Calibrating", layers, "layers") as bar:
-            for found in analyse(source, self.converter, batches, hidden, self.context, generator):
-                if found.linear:
-                    save(f"linear-{found.layer}", found.linear._asdict())
-                save(f"sensitivity-{found.layer}", {"matrix": found.sensitivity})
-                save(f"statistics-{found.layer}", found.statistics._asdict())
-                bar.update()
+    @property
+    def layers(self) -> range:
+        return range(self.converter.geometry.layers)
+
+    def calibrate(self, text: FitText) -> None:
+        launch, save = self.launch, self.calibration.save
+        if not launch.from_main(self.calibration.has("statistics-0")):
+            analyses = analyse(self.model, self.converter, text, self.context, self.seed, launch, self.workspace.folder)
+            with progress_bar("Calibrating", len(self.layers), "layers") as bar:
+                for layer, statistics, linear in analyses:
+                    if launch.is_main:
+                        if linear:
+                            save(f"linear-{layer}", linear._asdict())
+                        save(f"statistics-{layer}", statistics._asdict())
+                    bar.update()
+        launch.wait_for(self.calibration.folder / "statistics-0")
 
     def waves(self) -> Waves:
-        if not self.workspace.has("waves"):
-            self.workspace.save("waves", {}, self.converter.arrange(self._attention, self.context))
+        with self.launch.main_first(self.workspace.folder / "waves"):
+            if not self.workspace.has("waves"):
+                self.workspace.save("waves", {}, self.converter.arrange(self._attention, self.context))
         return self.workspace.record("waves")
 
-    def solve(self, target: Architecture, seed: int | None) -> None:
-        """Without a seed, there is no search for the best groups."""
-        checkpoint, layers = self.source.model.checkpoint, self.source.geometry.layers
-        with progress_bar("Solving", layers, "layers") as bar:
-            for layer in range(layers):
+    def solve(self, waves: Waves) -> None:
+        checkpoint, config = self.model.checkpoint, parse_config(self.converter.config(waves))
+        names = skeleton(config).get_submodule(f"{BLOCKS}.0").state_dict()
+        mine = self.layers[self.launch.rank :: self.launch.processes]
+        with progress_bar("Solving", len(mine), "layers") as bar:
+            for layer in mine:
                 if not self.workspace.has(f"closed-form-{layer}"):
-                    block = within(checkpoint.tensors, f"{BLOCKS}.{layer}")
-                    solved = self.converter.solve(self._attention(layer), block, self.waves(), self.context, seed)
-                    tensors = target.tensors_of(solved.matrices) | solved.others
-                    self.workspace.save(f"closed-form-{layer}", tensors, solved.record)
+                    solved = self.converter.solve(
+                        self._attention(layer), self._block(layer), waves, self.context, self.seed
+                    )
+                    tensors: dict[str, torch.Tensor] = {}
+                    for name, matrix in zip(family_of(config.model_type).projections, solved.matrices, strict=True):
+                        has_bias = f"{name}.bias" in names
+                        parts = {"weight": matrix[:, :-1], "bias": matrix[:, -1]} if has_bias else {"weight": matrix}
+                        tensors |= {
+                            f"{name}.{kind}": part.to(checkpoint.dtype, copy=True) for kind, part in parts.items()
+                        }
+                    self.workspace.save(f"closed-form-{layer}", tensors | solved.others, solved.record)
                 bar.update()
+        self.launch.wait_for(*(self.workspace.folder / f"closed-form-{layer}" for layer in self.layers))
+
+    def tensors(self) -> LazyTensors:
+        return {
+            f"{BLOCKS}.{layer}.{name}": read
+            for layer in self.layers
+            for part in (self.converter.carried(self._block(layer)), self.workspace.tensors(f"closed-form-{layer}"))
+            for name, read in part.items()
+        }
 
     def linear(self, layer: int) -> Projections | None:
         return Projections(**self._saved(f"linear-{layer}")) if self.calibration.has(f"linear-{layer}") else None
 
-    def sensitivity(self, layer: int) -> torch.Tensor:
-        return self._saved(f"sensitivity-{layer}")["matrix"]
+    def _block(self, layer: int) -> LazyTensors:
+        return within(self.model.checkpoint.tensors, f"{BLOCKS}.{layer}")
 
     def _attention(self, layer: int) -> Attention:
-        matrices = self.linear(layer) or self.source.block(layer).matrices()
-        rows = self.converter.source_rows(self.source.model.device)
+        matrices = self.linear(layer) or Block(self.model, layer).matrices()
+        rows = self.converter.source_rows(self.model.device)
         return Attention(matrices, rows, Statistics(**self._saved(f"statistics-{layer}")))
 
     def _saved(self, name: str) -> dict[str, torch.Tensor]:
-        return {key: read().to(self.source.model.device) for key, read in self.calibration.tensors(name).items()}
+        return {key: read().to(self.model.device) for key, read in self.calibration.tensors(name).items()}

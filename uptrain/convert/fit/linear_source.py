@@ -1,15 +1,22 @@
 """Plain matrices in place of an attention's biases and head norms, by least squares on the calibration text."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.convert.fit.blocks import Block
+from uptrain.data.packed import Packed
+from uptrain.data.spans import Batch
+from uptrain.engine.losses import divergence
 from uptrain.targets.converter import Converter
 from uptrain.targets.solving.attention import Projections, Statistics
 from uptrain.targets.solving.rotation import Averages
 
 _RIDGE = 1e-3
+_TOKENS_AT_ONCE = 128
 
 
 class LinearSource:
@@ -19,6 +26,7 @@ class LinearSource:
         size = query.shape[1]
         self._moment = query.new_zeros(size + 1, size + 1, dtype=torch.float64)
         self._products = self._moment.new_zeros((len(query) + len(key)) * self._has_norms, size)
+        self.sums = self._moment, self._products
 
     @staticmethod
     def differs_from(block: Block) -> bool:
@@ -60,7 +68,25 @@ class LinearSource:
         return Projections(*(each.float() for each in (query, key, value.addr(value_bias, one), output)))
 
 
-def made_linear(block: Block, matrices: Projections) -> Block:
+@torch.no_grad()
+def linear_source_divergence(
+    model: BlockwiseModel, stand_ins: Callable[[int], Projections | None], windows: Sequence[Batch]
+) -> float:
+    """The KL that the stand-ins alone cost, for each token."""
+    texts = [window.to(model.device) for window in windows if isinstance(window, Packed)]
+    positions = [text.positions for text in texts]
+    wanted = torch.stack([model.embed(text.token_ids, text.positions) for text in texts])
+    found = wanted.clone()
+    for layer in range(model.config.num_hidden_layers):
+        block, matrices = Block(model, layer), stand_ins(layer)
+        block.advance(wanted, positions)
+        (_made_linear(block, matrices) if matrices else block).advance(found, positions)
+    chunks = zip(*(each.flatten(0, 1).split(_TOKENS_AT_ONCE) for each in (found, wanted)), strict=True)
+    total = sum(divergence(*(model.logits(rows).log_softmax(-1) for rows in pair)).item() for pair in chunks)
+    return total / wanted.shape[:2].numel()
+
+
+def _made_linear(block: Block, matrices: Projections) -> Block:
     for name in _norms_of(block):
         block.module.set_submodule(name, nn.Identity())
     for linear, matrix in zip(block.linears, matrices, strict=True):
@@ -70,4 +96,4 @@ def made_linear(block: Block, matrices: Projections) -> Block:
 
 def _norms_of(block: Block) -> list[str]:
     modules = dict(block.module.named_modules())
-    return [name for name in block.architecture.family.norms or () if name in modules]
+    return [name for name in block.family.norms or () if name in modules]

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from uptrain.checkpoint.config import Geometry
+from uptrain.engine.losses import ANSWER_WEIGHT
 from uptrain.targets.solving.attention import Statistics
 from uptrain.targets.solving.rotation import distance_edges
 
-# Answers are few among a drill's tokens. This weight has not been tuned.
-_ANSWER_WEIGHT = 6
 # First tokens are the attention sink, and would be most of any estimate, so they are kept apart.
 _FIRST_TOKEN_WEIGHT = 0.1
 # The share of each head's distances that is spread as 1/distance, since few windows reach far. On
@@ -49,6 +48,11 @@ class StatisticsSum:
         self._key_inputs, self._value_inputs, self._first_inputs = zeros(3, hidden + 1, hidden + 1)
         self._key_importance, self._value_importance = zeros(2, geometry.heads, size, size)
         self._distances, self._at_first = zeros(geometry.heads, len(self._edges) - 1), zeros(geometry.heads)
+
+    @property
+    def sums(self) -> list[Tensor]:
+        inputs = [self._key_inputs, self._value_inputs, self._first_inputs]
+        return [*inputs, self._key_importance, self._value_importance, self._distances, self._at_first]
 
     def add(self, batch: Attended) -> None:
         gradient, heads = _tempered(batch.gradient, batch.answers), len(batch.query)
@@ -105,7 +109,7 @@ class StatisticsSum:
 def _tempered(gradient: Tensor, answers: Tensor) -> Tensor:
     """Each token's squared gradient gives way to its root, so that a few tokens aren't the whole estimate."""
     squares = gradient.square().sum((0, 2)).clamp(min=1e-30)
-    weights = squares.sqrt() / squares.sqrt().mean() * torch.where(answers, _ANSWER_WEIGHT, 1)
+    weights = squares.sqrt() / squares.sqrt().mean() * torch.where(answers, ANSWER_WEIGHT, 1)
     return gradient * ((weights * squares.median()).sqrt() / squares.sqrt())[:, None]
 
 

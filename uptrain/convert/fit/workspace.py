@@ -1,15 +1,12 @@
-"""What a fit keeps on disk: activations too large for memory, and enough to resume at the last finished layer."""
+"""What a fit keeps on disk: enough to resume at the last finished layer or saved step."""
 
 import hashlib
 import json
-import math
 import shutil
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -18,7 +15,7 @@ from uptrain.checkpoint.writer import save_tensors
 from uptrain.families.host import LazyTensors
 from uptrain.runtime.folders import staged
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Workspace:
@@ -44,9 +41,3 @@ class Workspace:
 
     def record(self, name: str) -> Any:
         return json.loads((self.folder / name / "record.json").read_text())
-
-    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        """Zeros that live in a file, and so in as much or as little memory as the system has free."""
-        # The mapping outlives the file's name, and its space is freed with the tensor, even after a crash.
-        with tempfile.NamedTemporaryFile(dir=self.folder) as file:
-            return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype).view(shape)

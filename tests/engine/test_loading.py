@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,23 +11,23 @@ from uptrain.checkpoint.reader import hosted, open_checkpoint
 from uptrain.data.packed import Packed
 from uptrain.engine.loading import load_pair
 from uptrain.engine.losses import Predictions
+from uptrain.engine.method import Method
 from uptrain.engine.precision import rounding_cost
 from uptrain.engine.speed import Flops
+from uptrain.engine.streaming import reading_again
 from uptrain.runtime.launch import Launch
-from uptrain.settings import TrainSettings
 
 CPU = torch.device("cpu")
 IDS = torch.randint(tiny.VOCABULARY, (40,), generator=torch.Generator().manual_seed(0))
-BATCH = Packed(IDS, torch.arange(40), IDS.roll(-1))
+BATCH = Packed.document(IDS)
 
 
 def opened(folder):
     return hosted(open_checkpoint(locate(str(folder))))
 
 
-def pair_of(student, teacher, weights, dtype=torch.float32):
-    settings = TrainSettings(model=student, out="out", tokens=1, weights=weights)
-    return load_pair(opened(student), opened(teacher), settings, dtype, Launch(CPU))
+def pair_of(student, teacher, weights, dtype=torch.float32, **options):
+    return load_pair(opened(student), opened(teacher), Method(weights, **options), dtype, Launch(CPU))
 
 
 def unshared(pair):
@@ -89,4 +91,22 @@ def test_the_arithmetic_behind_mfu_agrees_with_a_count_of_the_real_products(sour
     counts = counter.get_flop_counts()["Global"]
     products = sum(count for operation, count in counts.items() if "attention" not in str(operation))
     # Each document here is one token long, so the attention itself adds next to nothing.
-    assert Flops(pair, CPU).of(Packed(*torch.zeros(3, 40))) == pytest.approx(products, rel=0.01)
+    assert Flops(pair, CPU).of(Packed(*torch.zeros(4, 40))) == pytest.approx(products, rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_streamed_pair_holds_no_frozen_matrix_and_gives_the_same_gradient(family, tmp_path, monkeypatch):
+    source = tiny.save(tiny.model(family).half(), tmp_path / "source")
+    converted, read, gradients = grouped(source, 2), [], []
+    held = pair_of(converted, source, "adapters")
+    monkeypatch.setattr("uptrain.checkpoint.blockwise._RESIDENT_BYTES_ON_CPU", 0)
+    streamed = pair_of(converted, source, "adapters", streams=True)
+    mlp = streamed.student.model.layers[1].mlp.down_proj
+    mlp.register_forward_pre_hook(lambda module, _: read.append(weakref.ref(module.weight)))
+    for pair in (held, streamed):
+        with reading_again():
+            loss = pair(BATCH)
+        assert all(weight() is None for weight in read)
+        gradients.append(torch.autograd.grad(loss, [weight for weight in pair.parameters() if weight.requires_grad]))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert len(read) == 1 and mlp.weight.untyped_storage().nbytes() == 4

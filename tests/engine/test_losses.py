@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,8 @@ from uptrain.engine.attention import PACKED_ATTENTION
 from uptrain.engine.losses import Predictions
 from uptrain.engine.pair import Pair
 
-DOCUMENTS = [np.random.default_rng(length).integers(tiny.VOCABULARY, size=length) for length in (5, 40, 1, 14)]
+LENGTHS = 5, 34, 3, 3, 1, 14
+DOCUMENTS = [np.random.default_rng(n).integers(tiny.VOCABULARY, size=length) for n, length in enumerate(LENGTHS)]
 
 
 @pytest.fixture
@@ -41,8 +44,9 @@ def test_chunked_losses_and_gradients_equal_the_plain_ones(family, distill, batc
     monkeypatch.setitem(losses._TOKENS_PER_CHUNK, "cpu", 7)
     student, teacher = tiny.model(family), tiny.model(family, seed=1).requires_grad_(False)
     predicted, wanted = separate_logits(student).log_softmax(-1), separate_logits(teacher).softmax(-1)
+    batch = replace(batch, answers=torch.arange(60) % 5 == 0)
     if distill:
-        plain = functional.kl_div(predicted, wanted, reduction="sum")
+        plain = functional.kl_div(predicted, wanted, reduction="none").sum(1) @ (1.0 + 5 * batch.answers)
     else:
         plain = functional.nll_loss(predicted, batch.labels, reduction="sum")
     chunked = Pair(student, teacher if distill else None, torch.float32)(batch)
