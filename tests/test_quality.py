@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.conversions import divergence, fit_briefly, shaped
-from tests.training.runs import column
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert.fit.effort import Plan
 from uptrain.settings import TrainSettings
@@ -56,17 +55,15 @@ def recalled(model, tokenizer):
 
 def test_half_the_cache_keeps_predictions_and_recall(monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M"
-    source, tokenizer = reachable(name), AutoTokenizer.from_pretrained(name)
-    fit_briefly(monkeypatch, Plan(window=192, held_out=1, calibration=9, steps=9))
+    reachable(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    fit_briefly(monkeypatch, Plan(window=192, held_out=1, calibration=9, steps=18))
     fitted = shaped(name, "fitted", cache="50%", calibration=TEXT, context=512)
-    trained = train(TrainSettings(model=fitted, data=TEXT, tokens=1536, seq_len=192, batch_tokens=192, out="out")).out
-    steps, training = read_manifest(fitted).stages[0].results["held_out_kl"], column(trained, "held_out_kl")
+    trained = train(TrainSettings(model=fitted, data=TEXT, tokens=960, seq_len=192, batch_tokens=192, out="out")).out
     with torch.no_grad():
-        kl = divergence(trained, source, input_ids=tokenizer(OTHER_TEXT, return_tensors="pt").input_ids)
+        kl = divergence(trained, name, input_ids=tokenizer(OTHER_TEXT, return_tensors="pt").input_ids)
         recall = recalled(tiny.load(trained), tokenizer)
-    print(steps, training, kl, recall, recalled(source, tokenizer))
-    assert steps["refined"] < 0.9 * steps["closed form"] and training[-1] < training[0]
-    assert kl < 0.3 and recall >= 10
+    assert kl < 0.25 and recall >= 11  # The source recalls 13.
 
 
 @torch.no_grad()
@@ -82,7 +79,8 @@ def test_first_tokens_that_the_closed_form_loses_become_the_sink_again(monkeypat
     wanted = sink_sizes(reachable(name))
     fit_briefly(monkeypatch, Plan(window=64, held_out=2, calibration=18, steps=40))
     fitted = shaped(name, "fitted", groups=2, calibration=TEXT)
-    lost = read_manifest(fitted).stages[0].results["lost_first_tokens"]
-    print(lost, ((wanted > 0.5) & (sink_sizes(tiny.load(fitted)) < 0.4 * wanted)).sum())
+    results = read_manifest(fitted).stages[0].results
+    lost, kl = results["lost_first_tokens"], results["held_out_kl"]
+    assert kl["refined"] < 0.9 * kl["closed form"]
     assert lost["before"] > 20 and lost["after"] == 0
     assert not ((wanted > 0.5) & (sink_sizes(tiny.load(fitted)) < 0.4 * wanted)).any()

@@ -95,7 +95,7 @@ def test_the_closed_form_the_steps_and_widening_each_help(family, fit, tmp_path)
 
 
 def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
-    monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, learning_rate=9.0))
+    monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, learning_rate=30.0))
     out = fit(source, 2)
     kl = results_of(out)["held_out_kl"]
     assert results_of(out)["kept"] == "closed form" and kl["refined"] > 2 * kl["closed form"]

@@ -19,12 +19,13 @@ def test_the_timed_decoding_gives_the_models_own_logits(family, tmp_path):
     torch.testing.assert_close(decoded, model(ids).logits[:, 20:], atol=1e-4, rtol=0)
 
 
-def test_the_grid_has_real_cache_bytes_and_skips_what_does_not_fit(source, converted, capsys):
-    arguments = ["bench", str(source), str(converted), "--batches", "1,4,1T", "--contexts", "16,64"]
+def test_the_grid_has_real_cache_bytes_and_skips_what_does_not_fit(source, converted, capsys, monkeypatch):
+    monkeypatch.setattr("uptrain.serving.bench.free_memory", lambda _: 10**8)
+    arguments = ["bench", str(source), str(converted), "--batches", "1,4,60000", "--contexts", "16,64"]
     assert main([*arguments, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert [row["cache_bytes"] // (row["batch"] * row["context"]) for row in result["decode"]] == [512, 256] * 4
-    assert result["skipped"] == [[10**12, 16], [10**12, 64]] and len(result["prefill"]) == 4
+    assert result["skipped"] == [[60_000, 16], [60_000, 64]] and len(result["prefill"]) == 4
     *_, whole, half = result["decode"]
     assert half["roofline_tokens_per_second"] > whole["roofline_tokens_per_second"]
     assert main(arguments) == 0

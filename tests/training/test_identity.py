@@ -144,7 +144,7 @@ def test_a_streams_discarded_parts_are_noted_as_seen(converted, corpus, monkeypa
     monkeypatch.setattr("uptrain.data.tokens._PIECE_CHARACTERS", 300)  # Or each part would read the whole file.
     real, read = Corpus.batch, []
     monkeypatch.setattr(Corpus, "batch", lambda *arguments: (read.append(real(*arguments)), read[-1])[1])
-    seen, hasher = Seen.by(run(converted, corpus, tokens=2560, save_every=1)), Hasher(tiny.tokenizer())
+    seen, hasher = Seen.by(run(converted, corpus, tokens=2560, save_every=1, drills=0)), Hasher(tiny.tokenizer())
     # The last sequence of a part runs on into the part's start, which makes a few stretches that no text has.
     hashes = np.concatenate([hasher.hashes(row.numpy()) for batch in read for row in batch.token_ids.view(-1, 32)])
     marks = np.unique(hashes[seen.are_marks(hashes)])

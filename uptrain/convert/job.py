@@ -136,6 +136,7 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
             launch.wait_for(work_folder_of(out))
             fitted = fit(source, converter, settings, work_folder_of(out), launch)
             deque(fitted.tensors if launch.mesh else [], maxlen=0)
+            launch.wait_for_all()
         return None
     _announce(target, converter, settings, before, after)
     earlier = read_manifest(location.folder)
@@ -163,6 +164,8 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, source, manifest)
             seen.write_into(folder)
+        if settings.method == "fit":
+            launch.wait_for_all()  # The others may still be reading the work folder.
     perplexity = stage.results.get("held_out_perplexity")
     conversion = Conversion(
         out,

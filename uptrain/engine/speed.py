@@ -17,8 +17,8 @@ from uptrain.runtime.launch import Launch
 
 # Of the free memory. The rest is for logits, gathered weights and fragmentation.
 _SHARE_FOR_ACTIVATIONS = 0.6
-# Past this, a fit recomputes its blocks, however much memory is free.
-_FRUGAL_BYTES = 5 * 2**30
+# The most that a fit counts as free. Its real activations then stay under about 2 GB, or its blocks are recomputed.
+_FRUGAL_BYTES = 8 * 2**30
 
 
 def compile_blocks(pair: Pair) -> None:

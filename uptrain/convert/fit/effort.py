@@ -24,7 +24,7 @@ PLANS: dict[Effort, Plan] = {
     "default": Plan(window=512, held_out=3, calibration=36, steps=128),
     "thorough": Plan(window=2048, held_out=2, calibration=108, steps=512, windows_per_step=4),
 }
-_DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(window=512, held_out=2, calibration=36, steps=36)
+_DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(window=512, held_out=2, calibration=36, steps=24)
 _LARGE_MODEL = 500_000_000
 
 
