@@ -25,7 +25,7 @@ from uptrain.report.metrics import Metrics
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log, progress_bar
 
-# A sink is 30 to 300 times the size of the other tokens in Pythia and SmolLM2.
+# Pythia's and SmolLM2's sinks pass this, and no random model's first token does.
 _SINK_SIZE_OVER_USUAL = 10
 # Shortfalls, as shares of the teacher's sink.
 _LOST, _SHAKY = 0.6, 0.2
@@ -33,8 +33,10 @@ _LOST, _SHAKY = 0.6, 0.2
 _LEAST_SINK = 1 / 3
 # These keep the guard to about a fifth of a step of 512 tokens.
 _TRIED_EACH_STEP, _MOST_PULLED, _TRIED_AT_THE_START = 128, 128, 1024
+# A cosine. A converted model has its source's embeddings, and another model's are unrelated.
 _EMBEDDINGS_ALIKE = 0.8
 _AT_ONCE = 1024
+# Beside the mean KL of a step. It has not been tuned.
 _WEIGHT_OF_A_TOKEN = 0.05
 # By then most of the change has been made, and there are steps left to mend what the search finds.
 _SEARCH_AT = 0.4
@@ -59,7 +61,7 @@ class FirstTokens:
         return {"first_tokens/shortfalls": self.shortfalls, "first_tokens/worst": self._worst_ever}
 
     def lost(self) -> int:
-        """Among the tokens that were ever found shaky, and the commonest."""
+        """The tokens that were last found near to failing are tried again, with the first of the vocabulary."""
         watched = (self.shortfalls > _SHAKY / 2) | (torch.arange(len(self.shortfalls)) < _TRIED_AT_THE_START)
         self._try(self._worst(_TRIED_AT_THE_START + _AT_ONCE, self.shortfalls + watched, 1))
         return int((self.shortfalls > _LOST).sum())

@@ -30,13 +30,13 @@ from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings
 from uptrain.targets.converter import Converter
 
-# docs/fit.md has the ablation that chose these.
+# docs/fit.md has the comparisons that chose these. The rate is near the best for SmolLM2-135M at a KL of 0.1 and 0.75.
 METHOD = Method(
     weights="adapters",
     learning_rate=0.02,
     follows_loss=True,
     momentum=0.7,
-    largest_gradient=0.01,  # Every gradient is larger, so that each window has the same say.
+    largest_gradient=0.01,  # Gradients are far larger, so that each window has the same say.
     layer_weight=10.0,
     guards_first_tokens=True,
     streams=True,
@@ -70,7 +70,8 @@ def fit(source: Checkpoint, converter: Converter, settings: ConvertSettings, wor
 def _claim(work: Path, source: Checkpoint, launch: Launch) -> None:
     """Other settings for the same model take the folder over, but a fit of another model is someone else's work."""
     record = work / "fit-source"
-    if record.exists() and record.read_text() != source.fingerprint:
+    has_work = any(work.glob("fit-*/statistics-*")) or any(work.glob("fit-*/closed-form"))
+    if has_work and record.exists() and record.read_text() != source.fingerprint:
         raise UserError(f"{work} holds an unfinished fit of another model. Finish that, or choose another --out.")
     if launch.is_main:
         write_atomically(record, source.fingerprint)
