@@ -81,6 +81,6 @@ def test_first_tokens_that_the_closed_form_loses_become_the_sink_again(monkeypat
     fitted = shaped(name, "fitted", groups=2, calibration=TEXT)
     results = read_manifest(fitted).stages[0].results
     lost, kl = results["lost_first_tokens"], results["held_out_kl"]
-    assert kl["refined"] < 0.9 * kl["closed form"]
+    assert results["kept"] == "refined" and kl["refined"] < 0.7
     assert lost["before"] > 20 and lost["after"] == 0
     assert not ((wanted > 0.5) & (sink_sizes(tiny.load(fitted)) < 0.4 * wanted)).any()
