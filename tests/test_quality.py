@@ -57,9 +57,9 @@ def test_half_the_cache_keeps_predictions_and_recall(monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M"
     reachable(name)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    fit_briefly(monkeypatch, Plan(window=192, held_out=1, calibration=9, steps=18))
+    fit_briefly(monkeypatch, Plan(window=192, held_out=1, calibration=9, steps=9))
     fitted = shaped(name, "fitted", cache="50%", calibration=TEXT, context=512)
-    trained = train(TrainSettings(model=fitted, data=TEXT, tokens=960, seq_len=192, batch_tokens=192, out="out")).out
+    trained = train(TrainSettings(model=fitted, data=TEXT, tokens=1536, seq_len=192, batch_tokens=192, out="out")).out
     with torch.no_grad():
         kl = divergence(trained, name, input_ids=tokenizer(OTHER_TEXT, return_tensors="pt").input_ids)
         recall = recalled(tiny.load(trained), tokenizer)

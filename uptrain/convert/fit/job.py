@@ -43,7 +43,6 @@ METHOD = Method(
     save_every=8,
     target_kl=1e-4,  # Nothing was dropped.
 )
-_WINDOW_FOR_THE_RATE = 512
 _COST_OF_LOST_TOKENS = 1.25
 
 
@@ -83,9 +82,7 @@ def _refined(
     text, work = solution.text, solution.workspace.folder
     # Rounding would hide whether a closed form in float32 is exact.
     dtype = torch.float32 if source.dtype.itemsize > 2 else compute_dtype([source], text.held_out[0].token_ids, launch)
-    # Shorter windows have noisier gradients.
-    rate = (METHOD.learning_rate or 0) * min(1, text.plan.window / _WINDOW_FOR_THE_RATE) ** 0.5
-    trainer = Trainer(student, source, text, replace(METHOD, learning_rate=rate, seed=settings.seed), dtype, launch)
+    trainer = Trainer(student, source, text, replace(METHOD, seed=settings.seed), dtype, launch)
     log.info("%s", trainer)
     diverged = False
     try:
