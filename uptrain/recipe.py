@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from uptrain.errors import UserError
 from uptrain.settings import (
-    SUITE_KEYS,
     BenchSettings,
     ConvertSettings,
     EvalSettings,
@@ -19,6 +18,7 @@ from uptrain.settings import (
     Settings,
     TrainSettings,
 )
+from uptrain.settings.evaluation import SUITE_KEYS
 from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
 S = TypeVar("S", bound=Settings)

@@ -1,7 +1,9 @@
-"""Attention for a latent, whose keys and values differ in width."""
+"""Attention that PyTorch's fast kernels don't take as it is: a latent's unequal widths, and sinks."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -9,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 PADDED_ATTENTION = "uptrain_padded_sdpa"
+_QUERIES_AT_ONCE = 512
 
 
 def equally_wide(*heads: Tensor) -> list[Tensor]:
@@ -17,9 +20,52 @@ def equally_wide(*heads: Tensor) -> list[Tensor]:
     return [functional.pad(each, (0, widest - each.shape[-1])) if each.shape[-1] < widest else each for each in heads]
 
 
-def _padded(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
-    output, weights = sdpa_attention_forward(module, *equally_wide(query, key, value), *rest, **options)
-    return output[..., : value.shape[-1]], weights
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    """Over whole sequences, [batch, heads, tokens, width], in memory that grows in line with their length."""
+    length, width, extra = query.shape[2], value.shape[-1], int(sinks is not None)
+    query, key, value = _with_sinks(query, key, value, scale, sinks)
+    attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    if not window or length <= window:
+        query = functional.pad(query, (0, 0, 1, 0)) if extra else query
+        return attend(query, key, value, is_causal=True)[:, :, extra:, :width]
+    outputs: list[Tensor] = []
+    places = torch.arange(length, device=query.device)
+    for rows, queries in zip(places.split(_QUERIES_AT_ONCE), query.split(_QUERIES_AT_ONCE, dim=2), strict=True):
+        start = _QUERIES_AT_ONCE * len(outputs)
+        first, end = max(0, start - window + 1), start + len(rows)
+        distances = rows[:, None] - places[first:end]
+        mask = functional.pad((distances >= 0) & (distances < window), (extra, 0), value=True)
+        keys, values = (torch.cat([h[:, :, :extra], h[:, :, extra + first : extra + end]], dim=2) for h in (key, value))
+        outputs.append(attend(queries, keys, values, mask))
+    return torch.cat(outputs, dim=2)[..., :width]
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, scale: float | None, sinks: Tensor | None) -> list[Tensor]:
+    """A sink becomes a first key with no value, which reads its logit from one more column of the query."""
+    if sinks is None:
+        return equally_wide(query, key, value)
+    assert scale
+    # Kernels take widths in eights.
+    logits = functional.pad(sinks[:, None, None].to(query.dtype), (7, 0)).expand(*query.shape[:3], -1)
+    key, value = functional.pad(key, (0, 8, 1, 0)), functional.pad(value, (0, 8, 1, 0))
+    key[:, :, 0, -1] = 1 / scale
+    return [torch.cat([query, logits], dim=-1), key, value]
+
+
+def _padded(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    width, sinks = value.shape[-1], options.pop("s_aux", None)
+    if sinks is None:
+        output, _ = sdpa_attention_forward(module, *equally_wide(query, key, value), mask, **options)
+    elif mask is None and query.shape[2] > 1:
+        key, value = (each[:, :, : query.shape[2]] for each in (key, value))  # A cache of a fixed size has more.
+        output = causal_attention(query, key, value, options["scaling"], None, sinks).transpose(1, 2)
+    else:
+        mask = mask if mask is None else functional.pad(mask, (1, 0), value=True)
+        heads = _with_sinks(query, key, value, options["scaling"], sinks)
+        output, _ = sdpa_attention_forward(module, *heads, mask, **options)
+    return output[..., :width], None
 
 
 AttentionInterface.register(PADDED_ATTENTION, _padded)

@@ -25,8 +25,8 @@ def load_model(
         weights_only=True,
     )
     checkpoint.require_unchanged()
-    if getattr(model.config, "kv_lora_rank", None):
-        model.set_attn_implementation(PADDED_ATTENTION)
+    if model.config.model_type == "granite_swa" or getattr(model.config, "kv_lora_rank", None):
+        model.config._attn_implementation = PADDED_ATTENTION
     return model.to(device)
 
 

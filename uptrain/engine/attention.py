@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
-from uptrain.checkpoint.attention import equally_wide
+from uptrain.checkpoint.attention import causal_attention
 from uptrain.checkpoint.config import Geometry
 from uptrain.runtime.hardware import WIDEST_FLASH_HEAD
 
@@ -28,7 +27,15 @@ class _Documents:
     """In a bare list or a dataclass, the lengths would make torch.compile start again for each batch."""
 
     def __init__(self, positions: Tensor) -> None:
-        self.lengths = document_lengths(positions)
+        self.lengths, self._positions = document_lengths(positions), positions
+        self._by_window: dict[int | None, list[int]] = {None: self.lengths}
+
+    def seen_through(self, window: int | None) -> list[int]:
+        """A kernel's window counts tokens, so a jump in the positions that is as long has to be a boundary."""
+        if window not in self._by_window:
+            gaps = self._positions.diff(prepend=self._positions[:1])
+            self._by_window[window] = document_lengths(self._positions.masked_fill(gaps >= (window or 0), 0))
+        return self._by_window[window]
 
 
 def document_lengths(positions: Tensor) -> list[int]:
@@ -40,6 +47,8 @@ def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedC
     """Its name for transformers."""
     if config.is_encoder_decoder:
         return _MASKED_ATTENTION
+    if config.model_type == "granite_swa":  # Few builds of the flash-attn package know sinks.
+        return PACKED_ATTENTION
     if device.type == "cuda" and dtype == torch.bfloat16 and Geometry.of(config).head_dim <= WIDEST_FLASH_HEAD:
         if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
             return "flash_attention_3"
@@ -84,26 +93,20 @@ def _packed_attention(
     documents: _Documents | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
-    outputs, width = [], value.shape[-1]
-    query, key, value = equally_wide(query, key, value)
+    outputs = []
     # Neighbours of one length, such as lone first tokens, are the rows of one call.
-    runs = [(length, len(list(same))) for length, same in groupby(documents.lengths)]
+    runs = [(length, len(list(same))) for length, same in groupby(documents.seen_through(sliding_window))]
     sizes = [length * count for length, count in runs]
     # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
     pieces = (heads[0].to(value.dtype).split(sizes, dim=1) for heads in (query, key, value))
     with sdpa_kernel(_BACKENDS):
         for (length, count), *heads in zip(runs, *pieces, strict=True):
             q, k, v = (each.unflatten(1, (count, length)).transpose(0, 1) for each in heads)
-            mask = None
-            if sliding_window and length > sliding_window:
-                mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - sliding_window)
-            output = functional.scaled_dot_product_attention(
-                q, k, v, attn_mask=mask, is_causal=mask is None, scale=scaling, enable_gqa=True
-            )
-            outputs.append(output[..., :width].transpose(1, 2).flatten(0, 1))
+            outputs.append(causal_attention(q, k, v, scaling, sliding_window, s_aux).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)[None], None
 
 

@@ -25,7 +25,8 @@ from uptrain.report.tracking import require_login, tracked_run
 from uptrain.runtime.folders import require_free, staged, working_on
 from uptrain.runtime.launch import join_processes, leave_processes
 from uptrain.runtime.progress import log
-from uptrain.settings import SELF, SOLUTION_TASKS, SOLUTIONS, EvalSettings
+from uptrain.settings import SELF, EvalSettings
+from uptrain.settings.evaluation import SOLUTION_TASKS, SOLUTIONS
 
 _TEXT_TASKS = {"perplexity", "kl"}
 

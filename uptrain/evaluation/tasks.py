@@ -13,7 +13,8 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from uptrain.errors import UserError, one_line
 from uptrain.evaluation import sets
 from uptrain.evaluation.sandbox import Sandbox
-from uptrain.settings import OWN_TASKS, EvalSettings
+from uptrain.settings import EvalSettings
+from uptrain.settings.evaluation import OWN_TASKS
 
 _STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
 _SHOTS = 5

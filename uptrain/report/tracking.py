@@ -16,7 +16,7 @@ import wandb
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.folders import write_atomically
 from uptrain.runtime.progress import log
-from uptrain.settings import Tracked
+from uptrain.settings.fields import Tracked
 
 
 def _goes_online(project: str | None) -> bool:

@@ -16,7 +16,7 @@ _GUESSED_TYPES = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 class _Loader(yaml.SafeLoader):
     """Values stay text, as flags do, for the schema to read. YAML itself would take the folder 0101 for 65."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         start: [(tag, pattern) for tag, pattern in resolvers if tag in _GUESSED_TYPES]
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }

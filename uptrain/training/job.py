@@ -6,7 +6,7 @@ import shutil
 import time
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,6 @@ from uptrain.data.spans import SpanCorruption
 from uptrain.data.tokens import opening_ids
 from uptrain.engine.first_tokens import warn_of_lost_first_tokens
 from uptrain.engine.loop import Loop
-from uptrain.engine.method import Method
-from uptrain.engine.precision import compute_dtype
 from uptrain.engine.schedule import Schedule
 from uptrain.engine.state import claim_work_folder, saves_still_to_fit
 from uptrain.engine.trainer import Trainer
@@ -53,6 +51,7 @@ from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
 from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, write_corpus
 from uptrain.training.drilling import reach_of_drills, share_of_drills
+from uptrain.training.setup import trainer_for
 from uptrain.training.stores import Stores
 
 
@@ -171,7 +170,8 @@ class _Job:
                 self.stores.set_aside_if_damaged()
             self.launch.wait_for(self.work)
             corpus = self._corpus()
-            trainer = self._trainer(corpus)
+            teacher = hosted(self.source) if self.source and self.settings.loss == "distill" else None
+            trainer = trainer_for(self.settings, self.student, teacher, corpus, bool(self.curriculum), self.launch)
             if not self.launch.is_main:
                 Loop(trainer, self.work, lambda metrics: None).run()
                 deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
@@ -247,21 +247,6 @@ class _Job:
         )
         corpus.stores = self.stores
         return corpus
-
-    def _trainer(self, corpus: Corpus) -> Trainer:
-        launch, schedule = self.launch, self.schedule
-        teacher = hosted(self.source) if self.source and self.settings.loss == "distill" else None
-        dtype = compute_dtype([self.student, *filter(None, [teacher])], corpus.held_out[0].token_ids, launch)
-        trainer = Trainer(self.student, teacher, corpus, self._method(), dtype, launch)
-        log.info("%s", trainer)
-        if (idle := launch.processes - schedule.sequences_per_step) > 0:
-            log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)
-        return trainer
-
-    def _method(self) -> Method:
-        settings = self.settings
-        same = settings.model_dump(include={field.name for field in fields(Method)} - {"weights"})
-        return Method(settings.trained_weights, guards_first_tokens=bool(self.curriculum), **same)
 
     def _require_room_to_save(self, trainer: Trainer) -> None:
         saves_moments = self.schedule.steps > self.settings.save_every or bool(self.settings.target_kl)

@@ -1,0 +1,82 @@
+"""The settings of `eval`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from uptrain.settings.fields import (
+    Count,
+    Folder,
+    Items,
+    Lengths,
+    Name,
+    Seed,
+    SequenceTokens,
+    Share,
+    Tracked,
+    as_list,
+)
+from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
+
+DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
+SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
+OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
+SUITE_KEYS = ("tasks", "limit", "answer_tokens", "text", "windows", "recall_lengths", "chat_template", "min_retention")
+
+
+class EvalSettings(Tracked):
+    models: Annotated[list[Name], Field(min_length=1)]
+    """Hub names or folders. Each is compared with the first."""
+    out: Folder
+    """Folder for results.json and report.html."""
+    suite: Name | None = None
+    """Start from a named set of these options: quick, release, commonsense, or a YAML file."""
+    tasks: Annotated[list[Name], BeforeValidator(as_list), Field(min_length=1)] = list(DEFAULT_TASKS)
+    """perplexity, kl, recall, mmlu, gsm8k, humaneval (these by default), solutions or any lm-eval task, with commas."""
+    data_dir: Folder | None = None
+    """Read the sets from this folder, in their original formats, instead of the hub."""
+    limit: Count | None = None
+    """Score a seeded sample of this many questions from each benchmark (default: all, but 64 in solutions)."""
+    answer_tokens: SequenceTokens | None = None
+    """Cut written answers off here, since a damaged model rambles (default: the task's limit; 1,024 in humaneval)."""
+    text: Name | None = None
+    """Text for perplexity and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
+    windows: Items = 40
+    """How many windows of 512 tokens perplexity and kl are measured on."""
+    recall_lengths: Lengths = [256, 1024, 4096]
+    """The prompts' lengths in tokens, each cut to the models' context (default: 256,1024,4096)."""
+    chat_template: bool = False
+    """Put questions through each model's chat template, except in recall, humaneval and solutions."""
+    backend: Literal["transformers", "vllm"] = "transformers"
+    """What answers the questions. perplexity, kl and solutions always use transformers."""
+    batch_size: Items | None = None
+    """Questions per batch (default: 8, or 1 for multiple choice on a CPU)."""
+    min_retention: Share | None = None
+    """Exit with status 3 unless each model keeps this share of each of the first one's scores, such as 0.98."""
+    cache_dir: Folder | None = None
+    """Where answers are kept between runs (default: uptrain/ in $XDG_CACHE_HOME or ~/.cache)."""
+    unsafe_no_sandbox: bool = False
+    """Run generated code with no sandbox. It can then read and change your files."""
+    seed: Seed = 0
+    """Seed for everything random."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_the_suite(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if not values.get("suite"):
+            return values
+        suite = read_yaml(find_yaml(str(values["suite"]), "suite", shipped("eval/suites")))
+        if not isinstance(suite, dict) or suite.keys() - SUITE_KEYS:
+            raise ValueError(f"a suite has lines of `key: value`, with keys from {', '.join(SUITE_KEYS)}")
+        return without_blanks(suite) | values
+
+    @field_validator("tasks")
+    @classmethod
+    def _solutions_is_two_tasks(cls, names: list[str]) -> list[str]:
+        return [task for name in names for task in (SOLUTION_TASKS if name == SOLUTIONS else [name])]
+
+    @model_validator(mode="after")
+    def _a_gate_has_something_to_compare(self) -> Self:
+        if self.min_retention and len(self.models) < 2:
+            raise ValueError("--min-retention needs at least two models")
+        return self
