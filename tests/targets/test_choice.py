@@ -2,12 +2,12 @@
 
 import pytest
 
+from uptrain.checkpoint.servers import refusal
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
 from uptrain.recipe import Recipe
 from uptrain.settings import SERVERS, ConvertSettings
 from uptrain.targets.choice import chosen
-from uptrain.targets.servers import refusal
 
 SMOL = {
     "model_type": "llama",

@@ -3,6 +3,8 @@
 import signal
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,17 +18,18 @@ from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.sizing import Size
 from uptrain.convert.fit.effort import Plan
 from uptrain.evaluation import evaluate
-from uptrain.evaluation.cache_size import kv_values_per_token
 from uptrain.serving.decoding import Decoder
 from uptrain.settings import ConvertSettings, EvalSettings
 from uptrain.targets import TARGETS
 from uptrain.targets.grouped import Grouped
 from uptrain.targets.latent import Latent
+from uptrain.targets.windowed import Windowed
 
-# Options that drop nothing from a tiny model, and options that halve its cache.
+# Options that drop nothing from a tiny model, and options that about halve its cache.
 SHAPES = {
     Grouped: ({"groups": 4, "widen": 2}, {"groups": 2, "widen": 2}),
     Latent: ({"latent": 32, "rope_dim": 32}, {"latent": 24, "rope_dim": 8}),
+    Windowed: ({"window": 64}, {"window": 16, "groups": 2, "widen": 2}),
 }
 BRIEF = Plan(window=48, held_out=2, calibration=9, steps=2)
 
@@ -59,10 +62,17 @@ def test_with_nothing_dropped_the_logits_are_the_sources(kind, rope, seed, corpu
 def test_the_real_cache_and_weights_are_those_planned(kind, source, halved):
     before = Size.of(tiny.config_of(source))
     planned = kind.requested(ConvertSettings(model=source, method="fit", **SHAPES[kind][1]), before).resized(before)
-    model = tiny.load(halved)
-    assert kv_values_per_token(model) == planned.cached_values(1) == before.cached_values(1) // 2
+    model, found = tiny.load(halved), Size.of(tiny.config_of(halved))
+    with torch.no_grad():
+        layers = model(torch.ones(1, 40, dtype=torch.long), use_cache=True).past_key_values.layers
+    # Between steps transformers holds a token less than a window, since the next token is one of them.
+    held = [
+        (each.keys[:, :, 0].numel() + each.values[:, :, 0].numel(), each.keys.shape[2] + each.is_sliding)
+        for each in layers
+    ]
+    assert sum(values * tokens for values, tokens in held) == planned.cached_values(40) <= before.cached_values(40) // 2
     assert sum(weight.numel() for weight in model.parameters() if weight.dim() == 2) == planned.parameters
-    assert Size.of(tiny.config_of(halved)) == planned
+    assert Counter(found.windows) == Counter(planned.windows) and replace(found, windows=planned.windows) == planned
 
 
 def test_the_fit_beats_pooling(halved, source):

@@ -1,7 +1,7 @@
 """Run a model while holding one transformer block at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -86,23 +86,34 @@ class BlockwiseModel:
         """For sums and logits in float32, if the model itself tolerates bfloat16 and the CPU is faster with it."""
         return bfloat16_products(inference_dtype(self.checkpoint.dtype, self.device) == torch.bfloat16)
 
-    @contextmanager
-    def whole(self, dtype: torch.dtype | None = None, keep: bool = True) -> Iterator[PreTrainedModel]:
+    def whole(self, dtype: torch.dtype | None = None, keep: bool = True) -> AbstractContextManager[PreTrainedModel]:
         """The complete model. Unless its blocks fit easily and are to be kept, each is read again for every call."""
         dtype = dtype or inference_dtype(self.checkpoint.dtype, self.device)
         fits = keep and fits_easily(self.checkpoint.parameters * dtype.itemsize, self.device)
+        # Weights that need no conversion stay views of the file, which cost nothing to keep.
+        if fits or (self.device.type == "cpu" and dtype == self.checkpoint.dtype):
+            return self._running(dtype, partial(self._block_in, dtype))
+        return self.streamed(dtype, nullcontext)
 
-        def stand_in(layer: int) -> nn.Module:
-            def load() -> nn.Module:
-                return self.block(layer, dtype_of=lambda name: torch.float32 if "norm" in name else dtype)
+    def streamed(
+        self, dtype: torch.dtype, around: Callable[[nn.Module], AbstractContextManager[Any]]
+    ) -> AbstractContextManager[PreTrainedModel]:
+        """The complete model, which reads each block when it is called, and runs it within `around`."""
 
-            # Weights that need no conversion stay views of the file, which cost nothing to keep.
-            if fits or (self.device.type == "cpu" and dtype == self.checkpoint.dtype):
-                return load()
-            return StandIn(lambda *args, **kwargs: load()(*args, **kwargs))
+        def run(layer: int, *arguments: Any, **options: Any) -> Tensor:
+            block = self._block_in(dtype, layer)
+            with around(block):
+                return block(*arguments, **options)
 
+        return self._running(dtype, lambda layer: StandIn(partial(run, layer)))
+
+    def _block_in(self, dtype: torch.dtype, layer: int) -> nn.Module:
+        return self.block(layer, dtype_of=lambda name: torch.float32 if "norm" in name else dtype)
+
+    @contextmanager
+    def _running(self, dtype: torch.dtype, block: Callable[[int], nn.Module]) -> Iterator[PreTrainedModel]:
         with (
-            self._blocks([stand_in(layer) for layer in range(self.config.num_hidden_layers)]),
+            self._blocks([block(layer) for layer in range(self.config.num_hidden_layers)]),
             torch.autocast(self.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
         ):
             yield self._model

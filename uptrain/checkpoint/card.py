@@ -8,10 +8,17 @@ from huggingface_hub import metadata_load
 from yaml import YAMLError
 
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
+from uptrain.checkpoint.servers import WINDOWED_TYPE, WINDOWS_IN_LLAMA_CPP, name_of, refusal
+from uptrain.settings import Server
 
 CARD = "README.md"
 SOURCE_CARD = "README-source.md"
 _MARK = "<!-- Written by uptrain. -->"
+_SERVING_COMMANDS: dict[Server, str] = {
+    "vllm": "vllm serve .",
+    "sglang": "python -m sglang.launch_server --model-path .",
+    "llama.cpp": "uptrain export . --gguf model.gguf\nllama-server --model model.gguf",
+}
 
 
 def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None:
@@ -22,10 +29,9 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
         number = len(list(folder.glob("README-source*.md")))
         card.rename(folder / (f"README-source-{number + 1}.md" if number else SOURCE_CARD))
     name = source.model
-    rank = config.get("kv_lora_rank")
-    cache = f"a latent cache of rank {rank}" if rank else f"{config.get('num_key_value_heads')} KV heads"
+    cache, tag = _shape_in_words(config)
     lines = [
-        *("---", f"tags: [uptrain, {'multi-head-latent' if rank else 'grouped-query'}-attention]"),
+        *("---", f"tags: [uptrain, {tag}-attention]"),
         *([f"base_model: {json.dumps(name)}"] if source.revision else []),
         *(f"{key}: {json.dumps(value)}" for key, value in licence.items()),
         *("---", _MARK, ""),
@@ -35,8 +41,30 @@ def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None
         "",
         "A smaller cache costs quality, above all in recalling from the context. Compare it with its source by "
         f"`uptrain eval` before you rely on it. The source's licence applies, and `{MANIFEST}` has the settings.",
+        *_serving(config),
     ]
     card.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _shape_in_words(config: dict[str, Any]) -> tuple[str, str]:
+    if rank := config.get("kv_lora_rank"):
+        return f"a latent cache of rank {rank}", "multi-head-latent"
+    heads = f"{config.get('num_key_value_heads')} KV heads"
+    if config["model_type"] != WINDOWED_TYPE:
+        return heads, "grouped-query"
+    layers = config["layer_types"].count("sliding_attention")
+    return f"{heads}, and a window of {config['sliding_window']} tokens in {layers} layers", "sliding-window"
+
+
+def _serving(config: dict[str, Any]) -> list[str]:
+    lines = ["", "## Serving", "", "Run these in the model's folder."]
+    for server, command in _SERVING_COMMANDS.items():
+        if reason := refusal(server, config):
+            lines += ["", f"{name_of(server)} can't run this model: {reason}."]
+        else:
+            lines += ["", f"{name_of(server)}:", "", "```sh", command, "```"]
+            lines += ["", WINDOWS_IN_LLAMA_CPP] * (server == "llama.cpp" and config["model_type"] == WINDOWED_TYPE)
+    return lines
 
 
 def _licence_in(card: Path) -> dict[str, Any]:
@@ -54,6 +82,9 @@ def _in_words(stage: Stage) -> str:
     elif stage.command == "convert":
         wider = f", stored as heads {settings['widen']} times as wide" * (settings["widen"] > 1)
         done = f"KV heads merged into {settings['groups']} groups by `{settings['method']}`{wider}."
+        done = done if settings["groups"] else ""
+        if settings.get("window"):
+            done = "{} {windowed_layers} layers fitted to a window of {window} tokens.".format(done, **settings).strip()
     else:
         way = "distillation from the source" if settings["loss"] == "distill" else "next-token prediction"
         done = f"Uptrained on {results['tokens']:,} tokens by {way}, with `--weights {settings['weights']}`."

@@ -1,6 +1,7 @@
 """`uptrain convert`."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Container
 from dataclasses import asdict, dataclass
@@ -14,6 +15,7 @@ from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
 from uptrain.checkpoint.origin import as_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint, read_config
+from uptrain.checkpoint.servers import layers_added_by_vllm, where_it_loads
 from uptrain.checkpoint.sizing import Size
 from uptrain.checkpoint.writer import write_checkpoint
 from uptrain.convert.assembly import assembled
@@ -34,7 +36,6 @@ from uptrain.settings.gpus import tensor_parallel_sizes
 from uptrain.targets import Target
 from uptrain.targets.choice import chosen
 from uptrain.targets.converter import Converter
-from uptrain.targets.servers import where_it_loads
 
 USABLE_PERPLEXITY_RATIO = 10
 
@@ -43,7 +44,7 @@ USABLE_PERPLEXITY_RATIO = 10
 class Conversion:
     out: Path
     kv_bytes_per_token: tuple[int, int]
-    """Before and after, in the dtype of the weights."""
+    """Before and after, in the dtype of the weights. Under new windows, it is the mean over the whole context."""
     parameters: tuple[int, int]
     held_out_perplexity: tuple[float, float] | None = None
     data: str | None = SELF
@@ -72,7 +73,7 @@ class Conversion:
     def __str__(self) -> str:
         unusable = "This model is unusable until it is uptrained"
         if self.kv_bytes_per_token[0] <= self.kv_bytes_per_token[1]:
-            return f"{self.summary()}\nThe cache is no smaller. Choose fewer --groups, or a lower --cache or --latent."
+            return f"{self.summary()}\nThe cache is no smaller. Choose a lower --cache, --groups, --latent or --window."
         if self.held_out_perplexity is None:
             advice = f"{unusable} (`--method fit` gives a far better start)."
         elif self.held_out_perplexity[1] <= USABLE_PERPLEXITY_RATIO * self.held_out_perplexity[0]:
@@ -122,7 +123,7 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
 
 
 def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None, launch: Launch) -> Conversion | None:
-    location = locate(settings.model)
+    began, location = time.monotonic(), locate(settings.model)
     if settings.out:
         require_free(settings.out)
     target, converter = checked or check_inputs(settings, location)
@@ -138,7 +139,8 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
             deque(fitted.tensors if launch.mesh else [], maxlen=0)
             launch.wait_for_all()
         return None
-    _announce(target, converter, settings, before, after)
+    length = (settings.context or converter.context) if any(after.windows) and after.windows != before.windows else 1
+    _announce(target, converter, settings, before, after, length)
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config, source.tied), _parameter_count(config, source.tied)
     width = source.dtype.itemsize
@@ -155,6 +157,7 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
         else:
             pooled = pooled_tensors(source, converter.family, after.kv_heads, settings)
             tensors = ((name, read()) for name, read in assembled(source, converter, config, pooled).tensors.items())
+        stage.results["seconds"] = round(time.monotonic() - began)
         # A conversion that was never uptrained would make a poor teacher.
         if earlier and earlier.stages[-1].command == "convert":
             origin = handed_on(earlier.source, location.folder)
@@ -169,7 +172,7 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
     perplexity = stage.results.get("held_out_perplexity")
     conversion = Conversion(
         out,
-        (before.cached_values(1) * width, after.cached_values(1) * width),
+        (before.cached_values(length) * width // length, after.cached_values(length) * width // length),
         parameters,
         perplexity and (perplexity["before"], perplexity["after"]),
         data=settings.calibration or (None if converter.family.cross_attention else SELF),
@@ -182,17 +185,24 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
     return conversion
 
 
-def _announce(target: Target, converter: Converter, settings: ConvertSettings, before: Size, after: Size) -> None:
+def _announce(
+    target: Target, converter: Converter, settings: ConvertSettings, before: Size, after: Size, length: int
+) -> None:
     if settings.cache:
-        log.info(
-            "Chose %s, which keeps %.1f%% of the cache.", target, 100 * after.values_per_layer / before.values_per_layer
+        share, when = (
+            after.cached_values(length) / before.cached_values(length),
+            f" at {length:,} tokens" * (length > 1),
         )
+        log.info("Chose %s, which keeps %.1f%% of the cache%s.", target, 100 * share, when)
+    full = after.windows.count(None)
+    if settings.window and (added := layers_added_by_vllm(len(after.windows) - full, full)):
+        log.warning("Note: with this many windowed layers, vLLM reserves a whole cache for %d more layers.", added)
     suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
     if sizes := [size for size in suit_queries if size not in suit_both]:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
     if converter.context < (before.context or 0):
         log.warning(
-            "Note: the output's class has no sliding window, so its context is only that window: %d tokens.",
+            "Note: the source's own sliding window is not kept, so the context is only that window: %d tokens.",
             converter.context,
         )
     log.info("%s", where_it_loads(converter.config()))

@@ -40,7 +40,10 @@ FAMILIES = {
 }
 
 # What a target can write, though it is no source.
-_OUTPUTS = {"deepseek_v3": Family(key="self_attn.kv_a_proj_with_mqa", value="self_attn.kv_b_proj")}
+_OUTPUTS = {
+    "deepseek_v3": Family(key="self_attn.kv_a_proj_with_mqa", value="self_attn.kv_b_proj"),
+    "granite_swa": Family(),
+}
 
 # Families that ignore `num_key_value_heads`, each rewritten as an equivalent one that honours it.
 HOSTS = {

@@ -15,6 +15,7 @@ from uptrain.checkpoint.config import Geometry, parse_config, skeleton
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import Checkpoint, open_checkpoint, read_config
+from uptrain.checkpoint.servers import LATENT_TYPE, WINDOWED_TYPE, refusal
 from uptrain.checkpoint.writer import require_finite
 from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
@@ -23,7 +24,6 @@ from uptrain.runtime.progress import progress_bar
 from uptrain.serving.vocabulary import add_vocabulary
 from uptrain.settings import ExportSettings
 from uptrain.settings.numbers import bytes_in_words
-from uptrain.targets.servers import LATENT_TYPE, refusal
 from uptrain.targets.units import units_of
 
 _TYPES = {
@@ -48,11 +48,11 @@ def export(settings: ExportSettings) -> Export:
     _require_exportable(read_config(location))
     checkpoint = open_checkpoint(location)
     config, rotary = checkpoint.config, skeleton(checkpoint.config).base_model.rotary_emb
-    # llama.cpp's qwen2 takes no other width or frequencies. Its llama does, and takes the biases too.
-    is_usual = config.rope_parameters["rope_type"] == "default" and not checkpoint.raw_config.get("head_dim")
-    architecture = gguf.MODEL_ARCH.QWEN2 if config.model_type == "qwen2" and is_usual else gguf.MODEL_ARCH.LLAMA
-    architecture = gguf.MODEL_ARCH.DEEPSEEK2 if config.model_type == LATENT_TYPE else architecture
-    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
+    architecture = _architecture(checkpoint)
+    # The gguf package has no name for it yet. Its tensors are named as Llama's.
+    writer = gguf.GGUFWriter(
+        None, WINDOWED_TYPE if config.model_type == WINDOWED_TYPE else gguf.MODEL_ARCH_NAMES[architecture]
+    )
     _add_shape(writer, checkpoint)
     writer.add_rope_scaling_attn_factors(float(rotary.attention_scaling))
     add_vocabulary(writer, load_tokenizer(checkpoint), config.vocab_size, _stop_ids(checkpoint))
@@ -78,6 +78,15 @@ def export(settings: ExportSettings) -> Export:
     return Export(file)
 
 
+def _architecture(checkpoint: Checkpoint) -> gguf.MODEL_ARCH:
+    config = checkpoint.config
+    # llama.cpp's qwen2 takes no other width or frequencies. Its llama does, and takes the biases too.
+    is_usual = config.rope_parameters["rope_type"] == "default" and not checkpoint.raw_config.get("head_dim")
+    if config.model_type == "qwen2" and is_usual:
+        return gguf.MODEL_ARCH.QWEN2
+    return gguf.MODEL_ARCH.DEEPSEEK2 if config.model_type == LATENT_TYPE else gguf.MODEL_ARCH.LLAMA
+
+
 def _require_new(file: Path) -> None:
     if file.exists():
         raise UserError(f"{file} already exists. Give --gguf another name, or remove it.")
@@ -99,11 +108,14 @@ def _stop_ids(checkpoint: Checkpoint) -> list[int]:
 
 def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     config, geometry = checkpoint.config, Geometry.of(checkpoint.config)
-    # llama.cpp has no sliding window for these architectures, so they are exact only within one.
-    window = getattr(config, "sliding_window", None) or config.max_position_embeddings
+    window = getattr(config, "sliding_window", None)
+    if config.model_type == WINDOWED_TYPE:
+        _add_windows(writer, config)
+        window = None
     writer.add_name(Path(checkpoint.location.name).name)
     writer.add_file_type(_TYPES[checkpoint.dtype][1])
-    writer.add_context_length(min(window, config.max_position_embeddings))
+    # llama.cpp has no sliding window for the other architectures, so they are exact only within one.
+    writer.add_context_length(min(filter(None, [window, config.max_position_embeddings])))
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -118,6 +130,15 @@ def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_key_length(geometry.head_dim)
     writer.add_value_length(geometry.head_dim)
     writer.add_rope_dimension_count(geometry.head_dim)
+
+
+def _add_windows(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
 
 
 def _add_latent(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
@@ -156,6 +177,8 @@ def _tensors(checkpoint: Checkpoint, architecture: gguf.MODEL_ARCH) -> Iterator[
                     str(names.get_name(name.replace("kv_b", f"{part}_b"), (".weight",))),
                     partial(readers, read, part == "k"),
                 )
+        elif name.endswith(".sinks"):
+            yield f"blk.{name.split('.')[2]}.attn_sinks.weight", read
         elif name not in checkpoint.tied:
             rotates = architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name)
             yield str(names.get_name(name, (".weight", ".bias"))), partial(paired, read) if rotates else read

@@ -64,9 +64,10 @@ class Plan(BaseModel):
     options: list[Option]
     """The source, then its grouped shapes."""
     latents: list[Option] = []
+    windows: list[Option] = []
 
     def __str__(self) -> str:
-        source, *converted = everything = [*self.options, *self.latents]
+        source, *converted = everything = [*self.options, *self.latents, *self.windows]
         serving = [
             [
                 option.options or "now",
@@ -106,7 +107,9 @@ def plan(settings: PlanSettings) -> Plan:
     context = settings.context or min(size.context or _USUAL_CONTEXT, _USUAL_CONTEXT)
     pretraining = settings.pretrain_tokens or _USUAL_PRETRAINING
     budgets = [round(_PAPERS_SHARE * pretraining), *filter(None, [settings.tokens])]
-    targets = [target for kind in TARGETS for target in kind.usual(raw)] if size.windows and not size.latent else []
+    targets = (
+        [target for kind in TARGETS for target in kind.usual(raw, context)] if size.windows and not size.latent else []
+    )
     shapes = {"": size} | {str(target): target.resized(size) for target in targets}
     options = {
         name: Option(
@@ -122,6 +125,7 @@ def plan(settings: PlanSettings) -> Plan:
         for name, shape in shapes.items()
     }
     latents = [options.pop(name) for name, shape in shapes.items() if name and shape.latent]
+    windows = [options.pop(str(target)) for target in targets if "window" in target.options]
     notes = [f"Weights are 16-bit, and {_USABLE_MEMORY:.0%} of the memory is used. Tokens/s is a roofline bound."]
     if targets:
         notes.append(
@@ -133,6 +137,8 @@ def plan(settings: PlanSettings) -> Plan:
         notes.append(
             "A latent loses far less than grouped heads of its size, but is copied to each GPU that serves it."
         )
+    if windows:
+        notes.append("A window saves the more, the longer the text. KV bytes/token is for a text within the window.")
     if size.latent:
         notes.append("This model caches one latent for all its heads (MLA), so it has no heads to merge.")
     if windowed := [window for window in size.windows if window and window < context]:
@@ -149,6 +155,7 @@ def plan(settings: PlanSettings) -> Plan:
         notes=notes,
         options=list(options.values()),
         latents=latents,
+        windows=windows,
     )
 
 

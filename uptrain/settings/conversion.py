@@ -33,10 +33,14 @@ class ConvertSettings(Tracked):
     """Cache one latent of this rank for all heads, as a stock DeepseekV3."""
     rope_dim: Width | None = None
     """With --latent, how many rotating numbers are cached beside it (default: about an eighth of the rank)."""
+    window: Length | None = None
+    """Let some layers keep only this many tokens, as a stock GraniteSWA. Alone, or with --groups."""
+    windowed_layers: Width | None = None
+    """With --window, how many layers have it (default: half). The fit measures which."""
     out: Folder | None = None
-    """New folder for the result (default: NAME-gqaGROUPS or NAME-latentRANK in the current folder)."""
+    """New folder for the result (default: NAME-gqaGROUPS, NAME-latentRANK or NAME-windowW, in this folder)."""
     method: Literal["mean", "first", "random", "fit"] = "mean"
-    """How heads are merged. --cache, --latent and --calibration imply fit, which keeps far more quality."""
+    """How heads are merged. --cache, --latent, --window and --calibration imply fit, which keeps far more quality."""
     calibration: Name | None = None
     """Text for fit: local files, a hub dataset, or self (the default) for text that the model writes."""
     widen: Width = 1
@@ -51,7 +55,7 @@ class ConvertSettings(Tracked):
     @model_validator(mode="before")
     @classmethod
     def _calibration_and_fit_imply_each_other(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if any(values.get(option) is not None for option in ("calibration", "cache", "latent")):
+        if any(values.get(option) is not None for option in ("calibration", "cache", "latent", "window")):
             values = {"method": "fit", **values}
         return (
             values | {"calibration": SELF}
@@ -62,19 +66,22 @@ class ConvertSettings(Tracked):
     @model_validator(mode="after")
     def _has_one_shape(self) -> Self:
         given = [f"--{option}" for option in SHAPE_OPTIONS if getattr(self, option)]
+        given += ["--window"] * bool(self.window and not self.groups)
         if not given:
-            raise ValueError("one of --cache, --latent and --groups is required")
+            raise ValueError("one of --cache, --latent, --groups and --window is required")
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the cache's shape, so give only one")
         if self.widen > 1 and not self.groups:
             raise ValueError("--widen needs --groups")
+        if self.windowed_layers and not self.window:
+            raise ValueError("--windowed-layers needs --window")
         if self.rope_dim and (self.rope_dim % 2 or not self.latent):
             raise ValueError("--rope-dim needs --latent, and must be even")
         return self
 
     @model_validator(mode="after")
     def _fit_options_need_fit(self) -> Self:
-        used = {option: getattr(self, option) for option in ("calibration", "cache", "latent", "context")}
+        used = {option: getattr(self, option) for option in ("calibration", "cache", "latent", "window", "context")}
         for option, given in (used | {"widen": self.widen > 1, "effort": self.effort != "default"}).items():
             if given and self.method != "fit":
                 raise ValueError(f"--{option} needs --method fit, not {self.method}")

@@ -3,7 +3,9 @@
 from uptrain.targets.grouped import Grouped
 from uptrain.targets.latent import Latent
 from uptrain.targets.target import Target
+from uptrain.targets.windowed import Windowed
 
 __all__ = ["TARGETS", "Target"]
 
-TARGETS: tuple[type[Target], ...] = (Grouped, Latent)
+TARGETS: tuple[type[Target], ...] = (Windowed, Grouped, Latent)
+"""Explicit options go to the first that takes them."""

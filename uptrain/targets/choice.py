@@ -1,35 +1,49 @@
 """From `convert`'s options to a target that the source can take and the server can run."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from uptrain.checkpoint.servers import LATENT_TYPE, WINDOWED_TYPE, name_of, refusal
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
 from uptrain.settings import ConvertSettings
 from uptrain.targets import TARGETS, Target
 from uptrain.targets.converter import Converter
-from uptrain.targets.servers import LATENT_TYPE, name_of, refusal
 
 
 def chosen(settings: ConvertSettings, raw: dict[str, Any]) -> tuple[Target, Converter]:
     """`raw` is the source's config, in the family that hosts it."""
-    if raw["model_type"] == LATENT_TYPE:
-        raise UserError("This model caches a latent already. Convert the model that it was made from.")
-    source = Size.of(raw)
+    source = _size_of_source(raw)
     if settings.cache is None:
         target = next(filter(None, (kind.requested(settings, source) for kind in TARGETS)))
         return target, _servable(target, settings, raw)
-    allowed = int(settings.cache * source.values_per_layer + 1e-6)
-    for target in _best_first(allowed, source):
-        try:
-            return target, _servable(target, settings, raw)
-        except UserError:
-            continue
-    problem = f"No shape of this model fits --cache {100 * settings.cache:g}% and loads in {name_of(settings.server)}."
-    raise UserError(f"{problem} {_nearest(settings, raw, source)}")
+    return next(candidates(settings, raw))
 
 
-def _best_first(values: int, source: Size) -> list[Target]:
-    shapes = [shape for kind in TARGETS for shape in kind.within(values, source)]
+def candidates(settings: ConvertSettings, raw: dict[str, Any]) -> Iterator[tuple[Target, Converter]]:
+    """The best shape of each kind that fits `--cache`, the likely best first. Raises UserError if there is none."""
+    assert settings.cache
+    source, kinds = _size_of_source(raw), set()
+    for target in _best_first(int(settings.cache * source.values_per_layer + 1e-6), source, settings.context):
+        if type(target) not in kinds and not target.is_slow_in(settings.server):
+            with suppress(UserError):
+                yield target, _servable(target, settings, raw)
+                kinds.add(type(target))
+    if not kinds:
+        server = name_of(settings.server)
+        problem = f"No shape of this model fits --cache {100 * settings.cache:g}% and loads in {server}."
+        raise UserError(f"{problem} {_nearest(settings, raw, source)}")
+
+
+def _size_of_source(raw: dict[str, Any]) -> Size:
+    if kept := {LATENT_TYPE: "caches a latent", WINDOWED_TYPE: "has windows and sinks"}.get(raw["model_type"]):
+        raise UserError(f"This model {kept} already. Convert the model that it was made from.")
+    return Size.of(raw)
+
+
+def _best_first(values: int, source: Size, context: int | None = None) -> list[Target]:
+    shapes = [shape for kind in TARGETS for shape in kind.within(values, source, context)]
     return sorted(shapes, key=lambda shape: shape.worth(source), reverse=True)
 
 

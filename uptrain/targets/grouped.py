@@ -22,13 +22,13 @@ class Grouped(Target):
         return cls(settings.groups, settings.widen) if settings.groups else None
 
     @classmethod
-    def within(cls, values: int, source: Size) -> Iterator[Self]:
+    def within(cls, values: int, source: Size, context: int | None) -> Iterator[Self]:
         for groups in divisors(source.kv_heads):
             if 2 * groups * source.head_dim <= values:
                 yield from (cls(groups, widen) for widen in divisors(groups))
 
     @classmethod
-    def usual(cls, raw: dict[str, Any]) -> Iterator[Self]:
+    def usual(cls, raw: dict[str, Any], context: int) -> Iterator[Self]:
         return map(cls, reversed(divisors(Size.of(raw).kv_heads)[:-1]))
 
     @property
@@ -47,6 +47,10 @@ class Grouped(Target):
     def worth(self, source: Size) -> float:
         """Keys and values share nothing, and nor do the groups. These are rough figures, from SmolLM2-1.7B."""
         return 0.6 * 2 * self.groups * source.head_dim * (self.widen / self.groups) ** 0.25
+
+    def is_slow_in(self, server: Server) -> bool:
+        """On a CPU, the arithmetic of wider heads costs more than their smaller cache saves."""
+        return server == "llama.cpp" and self.widen > 1
 
     def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
         from uptrain.targets.grouped_converter import GroupedConverter

@@ -67,12 +67,16 @@ class GroupedConverter(Converter):
     def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
         heads = self._heads(attention, context)
         slots, groups = Slots.of(waves, heads.frequencies), heads.groups(self.kv_heads, self.shape.widen, seed)
-        padded = torch.cat([slots.waves, slots.waves.new_full([self.pairs - len(slots.waves)], STILL)])
-        rows = Rows.of(padded, self.width, self.family.interleaved_rope)
+        rows = self.rows(waves, slots.waves.device)
         shared = heads.share(groups, rows, slots)
         query = rows.scaled(shared.query.unflatten(0, (-1, self.width)), 1 / self.rope_gain) * self._query_scale
         others = regrouped_by_head(block, self.family, self.geometry, groups)
         return Solved(shared._replace(query=query.flatten(0, 1)), others, {"groups": groups})
+
+    def rows(self, waves: Waves, device: torch.device) -> Rows:
+        """Of a new head."""
+        padded = torch.tensor(waves[0] + [STILL] * (self.pairs - len(waves[0])), dtype=torch.long, device=device)
+        return Rows.of(padded, self.width, self.family.interleaved_rope)
 
     def _heads(self, attention: Attention, context: int) -> SharedHeads:
         frequencies = self.frequencies.to(attention.matrices.key.device)

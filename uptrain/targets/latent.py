@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from uptrain.checkpoint.servers import LLAMA_BLOCKS, VLLM_LATENT_HEADS, VLLM_LATENT_SHAPE
 from uptrain.checkpoint.sizing import Size, latent_attention_parameters
 from uptrain.settings import ConvertSettings, Server
-from uptrain.targets.servers import VLLM_LATENT_HEADS, VLLM_LATENT_SHAPE
 from uptrain.targets.target import Target
 
 if TYPE_CHECKING:
     from uptrain.targets.converter import Converter
 
-LATENT_SOURCES = ("granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
 # Kernels and llama.cpp's quantised types work in blocks of this many.
 _BLOCK = 32
 
@@ -31,7 +30,7 @@ class Latent(Target):
         return cls(settings.latent, settings.rope_dim or (VLLM_LATENT_SHAPE[1] if for_kernels else usual))
 
     @classmethod
-    def within(cls, values: int, source: Size) -> Iterator[Self]:
+    def within(cls, values: int, source: Size, context: int | None) -> Iterator[Self]:
         usual = _usual_rope_dim(values, source)
         rank = min(values - usual, source.hidden)
         if _BLOCK <= (whole := round(rank / _BLOCK) * _BLOCK) <= min(values - max(2, usual // 2), source.hidden):
@@ -42,11 +41,11 @@ class Latent(Target):
             yield cls(*VLLM_LATENT_SHAPE)
 
     @classmethod
-    def usual(cls, raw: dict[str, Any]) -> Iterator[Self]:
+    def usual(cls, raw: dict[str, Any], context: int) -> Iterator[Self]:
         source = Size.of(raw)
-        if raw.get("model_type") in LATENT_SOURCES:
+        if raw.get("model_type") in LLAMA_BLOCKS:
             halvings = (source.values_per_layer // parts for parts in (2, 4, 8))
-            yield from dict.fromkeys(shape for values in halvings for shape in cls.within(values, source))
+            yield from dict.fromkeys(shape for values in halvings for shape in cls.within(values, source, context))
 
     @property
     def options(self) -> dict[str, int]:

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from uptrain.checkpoint.servers import LATENT_TYPE
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
 from uptrain.families import BLOCKS
 from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.settings import Server
 from uptrain.targets import units
-from uptrain.targets.converter import Converter, Layers, Solved, Waves, most_useful
-from uptrain.targets.latent import LATENT_SOURCES, Latent
-from uptrain.targets.servers import LATENT_TYPE
+from uptrain.targets.converter import Layers, Solved, Waves, most_useful
+from uptrain.targets.latent import Latent
+from uptrain.targets.llama_block import LlamaBlockConverter
 from uptrain.targets.solving.attention import Attention, Projections
 from uptrain.targets.solving.keys import Slots
 from uptrain.targets.solving.shared_latent import SharedLatent
@@ -25,25 +26,13 @@ _WIDEST_ROPE = 512
 # A frequency that turns less than this over the whole context, in radians, is well served by still rows.
 _LEAST_TURN = 4
 _USUAL_NORM_WEIGHT = 0.25
-_KEPT_KEYS = ("torch_dtype", "dtype", "transformers_version", "use_cache")
-_COPIED_SETTINGS = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "hidden_act"),
-    *("initializer_range", "attention_dropout", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
-)
 _WRITERS = ("self_attn.o_proj", "mlp.down_proj")
 _EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
 
-class LatentConverter(Converter):
-    needs_linear_source = True
-
+class LatentConverter(LlamaBlockConverter):
     def __init__(self, raw: RawConfig, shape: Latent, server: Server) -> None:
-        if raw["model_type"] not in LATENT_SOURCES or raw.get("mlp_bias"):
-            raise UserError(
-                f"--latent needs Llama's block with no biases in its MLP, as in {', '.join(LATENT_SOURCES)}. "
-                "For this model use --cache, or --groups with --method fit."
-            )
-        super().__init__(raw)
+        super().__init__(raw, "--latent")
         self.shape, self.server, self.pairs = shape, server, shape.rope_dim // 2
         if shape.rank > self.source.hidden_size:
             raise UserError(f"--latent {shape.rank} is more than the hidden size, {self.source.hidden_size}.")
@@ -51,18 +40,10 @@ class LatentConverter(Converter):
             raise UserError(f"--rope-dim {shape.rope_dim} is more than this model can use. Choose at most {most}.")
         self.still_width, self.value_width = shape.head_widths(Size.of(raw))
 
-    @property
-    def context(self) -> int:
-        """The class has no sliding window, so it is the same model only within the source's."""
-        return min(filter(None, [super().context, *Size.of(self.raw).windows]))
-
     def config(self, waves: Waves | None = None) -> RawConfig:
-        config = {key: self.raw[key] for key in _KEPT_KEYS if key in self.raw}
-        config |= {key: getattr(self.source, key) for key in _COPIED_SETTINGS}
-        return config | {
+        return self.block_settings() | {
             "architectures": ["DeepseekV3ForCausalLM"],
             "model_type": LATENT_TYPE,
-            "max_position_embeddings": self.context,
             "num_key_value_heads": self.geometry.heads,
             "kv_lora_rank": self.shape.rank,
             "rms_norm_eps": units.LATENT_EPS,
@@ -110,11 +91,8 @@ class LatentConverter(Converter):
         return Solved(matrices, others)
 
     def carried(self, block: LazyTensors) -> LazyTensors:
-        carried = {"mlp.down_proj.weight": _times(block["mlp.down_proj.weight"], self._residual_multiplier)}
-        if fused := block.get("mlp.gate_up_proj.weight"):
-            for half, name in enumerate(("gate_proj", "up_proj")):
-                carried[f"mlp.{name}.weight"] = partial(lambda half: fused().chunk(2)[half].clone(), half)
-        return carried
+        scaled = _times(block["mlp.down_proj.weight"], self._residual_multiplier)
+        return super().carried(block) | {"mlp.down_proj.weight": scaled}
 
     def finished(self, tensors: LazyTensors) -> LazyTensors:
         """Servers give the latent's norm the config's epsilon, and transformers 1e-6, so the config must say 1e-6.

@@ -19,12 +19,15 @@ class Target(ABC):
 
     @classmethod
     @abstractmethod
-    def within(cls, values: int, source: Size) -> Iterator[Self]:
-        """Shapes that cache at most this many numbers for a token in a layer, for `--cache` to choose from."""
+    def within(cls, values: int, source: Size, context: int | None) -> Iterator[Self]:
+        """Shapes that cache at most this many numbers for a token in a layer, for `--cache` to choose from.
+
+        That is the mean over a text of `context` tokens, and without a context it holds at any length.
+        """
 
     @classmethod
     @abstractmethod
-    def usual(cls, raw: dict[str, Any]) -> Iterator[Self]:
+    def usual(cls, raw: dict[str, Any], context: int) -> Iterator[Self]:
         """The shapes that `plan` lists for a source with this config."""
 
     @property
@@ -44,6 +47,10 @@ class Target(ABC):
     @abstractmethod
     def worth(self, source: Size) -> float:
         """The size of a latent that would lose about as much, by which `--cache` compares shapes of all kinds."""
+
+    def is_slow_in(self, server: Server) -> bool:
+        """Whether `--cache` should pass it over, although it loads there."""
+        return False
 
     @abstractmethod
     def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from uptrain.checkpoint.servers import LATENT_TYPE
 from uptrain.errors import UserError
-from uptrain.targets.servers import LATENT_TYPE
 
 MARK, VERSION = "uptrain_latent_version", 1
 LATENT_EPS = 1e-6

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from uptrain.checkpoint.blockwise import BlockwiseModel
-from uptrain.convert.fit.blocks import Block, causal_mask, watching
+from uptrain.convert.fit.blocks import Block, watching
 from uptrain.convert.fit.linear_source import LinearSource
 from uptrain.convert.fit.statistics import Attended, StatisticsSum
 from uptrain.convert.fit.text import FitText
@@ -41,21 +41,24 @@ def analyse(
     """
     device, size, layers = model.device, model.config.hidden_size, converter.geometry.layers
     numbers = range(launch.rank, len(text.calibration), launch.processes)
-    windows, first = [text.calibration[number].to(device) for number in numbers], text.calibration[0].to(device)
-    hidden = mapped_zeros(scratch, (layers + 1, len(windows), len(first.positions), size))
+    windows = [text.calibration[number].to(device) for number in numbers]
+    lengths = [len(window.positions) for window in windows]
+    states = mapped_zeros(scratch, (layers + 1, sum(lengths), size))
+    hidden = [state.split(lengths) for state in states]
     for window, embedded in zip(windows, hidden[0], strict=True):
         embedded.copy_(model.embed(window.token_ids, window.positions))
     for layer in range(layers):
-        Block(model, layer).advance(hidden[layer + 1].copy_(hidden[layer]), [window.positions for window in windows])
+        states[layer + 1] = states[layer]
+        Block(model, layer).advance(hidden[layer + 1], [window.positions for window in windows])
     gradients = hidden[-1]
     for number, window, last in zip(numbers, windows, gradients, strict=True):
         last.copy_(_sampled_gradient(model, last, window, np.random.default_rng([seed, number])))
-    if launch.anywhere(not gradients.isfinite().all()):
+    if launch.anywhere(not states[-1].isfinite().all()):
         raise UserError("The source model gives non-finite predictions. Its weights are damaged.")
 
     for layer in reversed(range(layers)):
         block = Block(model, layer)
-        statistics = StatisticsSum(converter.geometry, size, causal_mask(first.positions), context)
+        statistics = StatisticsSum(converter.geometry, size, context, device)
         linear = LinearSource(block) if converter.needs_linear_source and LinearSource.differs_from(block) else None
         for window, inputs, gradient in zip(windows, hidden[layer], gradients, strict=True):
             seen, unrotated = _attended(block, converter, window, inputs, gradient)

@@ -1,6 +1,6 @@
 """One of the source's blocks as calibration sees it: a function of hidden states, with four matrices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,9 +15,10 @@ from uptrain.runtime.hardware import has_fast_bfloat16, inference_dtype
 from uptrain.targets.solving.attention import Projections
 
 
-def causal_mask(positions: Tensor) -> Tensor:
+def _causal_mask(positions: Tensor) -> Tensor | None:
+    """One document needs none, and a long one has no room for it."""
     documents = (positions == 0).cumsum(0)
-    return (documents[:, None] == documents).tril()
+    return (documents[:, None] == documents).tril()[None, None] if documents[-1] > 1 else None
 
 
 class Block:
@@ -46,10 +47,10 @@ class Block:
         row, positions = hidden[None].to(self.model.device), positions.to(self.model.device)
         with torch.autocast(row.device.type, torch.bfloat16, enabled=self._in_bfloat16):
             rotations = self.model.rotary(row, positions[None])
-            return self.module(row, attention_mask=causal_mask(positions)[None, None], position_embeddings=rotations)[0]
+            return self.module(row, attention_mask=_causal_mask(positions), position_embeddings=rotations)[0]
 
     @torch.no_grad()
-    def advance(self, hidden: Tensor, positions: list[Tensor]) -> None:
+    def advance(self, hidden: Iterable[Tensor], positions: list[Tensor]) -> None:
         """Replace each window with this block's output."""
         for window, places in zip(hidden, positions, strict=True):
             window.copy_(self(window, places))

@@ -41,12 +41,12 @@ def solve_decoder(
     context = min(filter(None, [settings.context, converter.context, getattr(model.config, "sliding_window", None)]))
     identity = {"source": model.checkpoint.fingerprint, "plan": vars(plan), "context": context, "seed": settings.seed}
     written = Workspace(work, identity | {"data_is_written": settings.calibration == SELF})
-    with launch.main_first(written.folder / "written"):
+    with launch.main_first(written.place("written")):
         text = decoder_text(model, settings.calibration or SELF, plan, context, settings.seed, written)
     is_made_linear = converter.needs_linear_source and LinearSource.differs_from(Block(model, 0))
-    identity |= {"text": text.fingerprint, "linear": is_made_linear}
+    identity |= {"text": text.fingerprint}
     workspaces = Workspace(work, identity), Workspace(work, identity | {"config": converter.config()})
-    closed_form = _ClosedForm(model, converter, context, settings.seed, launch, *workspaces)
+    closed_form = _ClosedForm(model, converter, context, settings.seed, launch, *workspaces, is_made_linear)
     closed_form.calibrate(text)
     waves = closed_form.waves()
     closed_form.solve(waves)
@@ -68,6 +68,7 @@ class _ClosedForm:
     calibration: Workspace
     """What serves any shape."""
     workspace: Workspace
+    is_made_linear: bool
 
     @property
     def layers(self) -> range:
@@ -75,7 +76,8 @@ class _ClosedForm:
 
     def calibrate(self, text: FitText) -> None:
         launch, save = self.launch, self.calibration.save
-        if not launch.from_main(self.calibration.has("statistics-0")):
+        last = ["statistics-0", *["linear-0"] * self.is_made_linear]
+        if not launch.from_main(all(map(self.calibration.has, last))):
             analyses = analyse(self.model, self.converter, text, self.context, self.seed, launch, self.workspace.folder)
             with progress_bar("Calibrating", len(self.layers), "layers") as bar:
                 for layer, statistics, linear in analyses:
@@ -84,7 +86,7 @@ class _ClosedForm:
                             save(f"linear-{layer}", linear._asdict())
                         save(f"statistics-{layer}", statistics._asdict())
                     bar.update()
-        launch.wait_for(self.calibration.folder / "statistics-0")
+        launch.wait_for(*map(self.calibration.place, last))
 
     def waves(self) -> Waves:
         with self.launch.main_first(self.workspace.folder / "waves"):
@@ -122,7 +124,7 @@ class _ClosedForm:
         }
 
     def linear(self, layer: int) -> Projections | None:
-        return Projections(**self._saved(f"linear-{layer}")) if self.calibration.has(f"linear-{layer}") else None
+        return Projections(**self._saved(f"linear-{layer}")) if self.is_made_linear else None
 
     def _block(self, layer: int) -> LazyTensors:
         return within(self.model.checkpoint.tensors, f"{BLOCKS}.{layer}")
@@ -130,7 +132,7 @@ class _ClosedForm:
     def _attention(self, layer: int) -> Attention:
         matrices = self.linear(layer) or Block(self.model, layer).matrices()
         rows = self.converter.source_rows(self.model.device)
-        return Attention(matrices, rows, Statistics(**self._saved(f"statistics-{layer}")))
+        return Attention(matrices, rows, Statistics(**self._saved(f"statistics-{layer}")), layer)
 
     def _saved(self, name: str) -> dict[str, torch.Tensor]:
         return {key: read().to(self.model.device) for key, read in self.calibration.tensors(name).items()}

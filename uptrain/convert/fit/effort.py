@@ -1,6 +1,6 @@
 """What each setting of --effort spends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from uptrain.settings import Effort
 
@@ -13,6 +13,8 @@ class Plan:
     calibration: int
     steps: int
     windows_per_step: int = 1
+    long: int = 0
+    """The tokens of one more sequence for the calibration, which has no jumps."""
 
     @property
     def windows(self) -> int:
@@ -26,10 +28,12 @@ PLANS: dict[Effort, Plan] = {
 }
 _DEFAULT_FOR_LARGE_MODELS_ON_CPU = Plan(window=512, held_out=2, calibration=36, steps=24)
 _LARGE_MODEL = 500_000_000
+_WINDOWS_IN_A_LONG_TEXT = {"cpu": 8, "cuda": 64}
 
 
-def plan_for(effort: Effort, parameters: int, device: str) -> Plan:
+def plan_for(effort: Effort, parameters: int, device: str, context: int | None = None) -> Plan:
     """A CPU runs a billion parameters at tens of tokens a second, so the full default would take many hours."""
-    if effort == "default" and device == "cpu" and parameters > _LARGE_MODEL:
-        return _DEFAULT_FOR_LARGE_MODELS_ON_CPU
-    return PLANS[effort]
+    is_slow = effort == "default" and device == "cpu" and parameters > _LARGE_MODEL
+    plan = _DEFAULT_FOR_LARGE_MODELS_ON_CPU if is_slow else PLANS[effort]
+    longest = _WINDOWS_IN_A_LONG_TEXT[device] * plan.window
+    return replace(plan, long=min(context, longest)) if context else plan

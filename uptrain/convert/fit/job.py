@@ -56,12 +56,12 @@ class Fitted:
 
 
 def fit(source: Checkpoint, converter: Converter, settings: ConvertSettings, work: Path, launch: Launch) -> Fitted:
-    plan = plan_for(settings.effort, source.parameters, launch.device.type)
+    plan = plan_for(settings.effort, source.parameters, launch.device.type, settings.context)
     _claim(work, source, launch)
     if converter.family.cross_attention:
         solution = solve_encoder_decoder(source, converter, settings, plan, work, launch)
     else:
-        require_disk_space(work, 2 * source.size + _calibration_bytes(converter, plan))
+        require_disk_space(work, 2 * source.size + calibration_bytes(converter, plan))
         solution = solve_decoder(BlockwiseModel(source, launch.device), converter, settings, plan, work, launch)
     return _refined(assembled(source, converter, solution.config, solution.tensors), source, solution, settings, launch)
 
@@ -115,7 +115,9 @@ def _cost(metrics: Metrics) -> float:
     return metrics["held_out_kl"] * (_COST_OF_LOST_TOKENS if metrics.get("lost_first_tokens") else 1)
 
 
-def _calibration_bytes(converter: Converter, plan: Plan) -> int:
+def calibration_bytes(converter: Converter, plan: Plan) -> int:
     """Every layer's hidden states, and its statistics."""
     width = converter.source.hidden_size
-    return 4 * (converter.geometry.layers + 2) * width * (5 * plan.window // 4 * plan.calibration + 3 * width)
+    return (
+        4 * (converter.geometry.layers + 2) * width * (5 * plan.window // 4 * plan.calibration + plan.long + 3 * width)
+    )

@@ -5,6 +5,7 @@ the attention. The squares of the loss's gradients at the scores are summed by k
 weights, such as the share in place of its square, cost SmolLM2-1.7B's first two layers the precision that they need.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,14 +14,15 @@ from torch.nn import functional
 
 from uptrain.checkpoint.config import Geometry
 from uptrain.engine.losses import ANSWER_WEIGHT
-from uptrain.targets.solving.attention import Statistics
+from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Statistics
 from uptrain.targets.solving.rotation import distance_edges
 
-# First tokens are the attention sink, and would be most of any estimate, so they are kept apart.
-_FIRST_TOKEN_WEIGHT = 0.1
 # The share of each head's distances that is spread as 1/distance, since few windows reach far. On
 # SmolLM2-135M, 0.3 raises KL by a tenth.
 _PRIOR_SHARE = 0.05
+# Of a longer text only a sample of the queries is scored, so that time and memory grow in line with its length.
+_MOST_TOKENS_IN_FULL, _SAMPLED_QUERIES = 2560, 768
+_WELL_INTO_A_TEXT = 32
 
 
 class Attended(NamedTuple):
@@ -41,10 +43,10 @@ class Attended(NamedTuple):
 
 
 class StatisticsSum:
-    def __init__(self, geometry: Geometry, hidden: int, mask: Tensor, context: int) -> None:
-        self._bias = torch.where(mask, 0.0, -torch.inf)
-        self._edges = distance_edges(context).to(mask.device)
-        zeros, size = self._bias.new_zeros, geometry.head_dim
+    def __init__(self, geometry: Geometry, hidden: int, context: int, device: torch.device) -> None:
+        self._edges = distance_edges(context).to(device)
+        zeros, size = partial(torch.zeros, device=device), geometry.head_dim
+        self._window_costs, self._sink_shares = zeros(len(self._edges)), zeros(2, geometry.heads)
         self._key_inputs, self._value_inputs, self._first_inputs = zeros(3, hidden + 1, hidden + 1)
         self._key_importance, self._value_importance = zeros(2, geometry.heads, size, size)
         self._distances, self._at_first = zeros(geometry.heads, len(self._edges) - 1), zeros(geometry.heads)
@@ -52,49 +54,65 @@ class StatisticsSum:
     @property
     def sums(self) -> list[Tensor]:
         inputs = [self._key_inputs, self._value_inputs, self._first_inputs]
-        return [*inputs, self._key_importance, self._value_importance, self._distances, self._at_first]
+        by_head = [self._key_importance, self._value_importance, self._distances, self._at_first, self._sink_shares]
+        return [*inputs, *by_head, self._window_costs]
 
     def add(self, batch: Attended) -> None:
-        gradient, heads = _tempered(batch.gradient, batch.answers), len(batch.query)
+        rows, heads, context = _queries(batch.answers), len(batch.query), int(self._edges[-1])
+        gradient = _tempered(batch.gradient[:, rows], batch.answers[rows])
+        query, unrotated_query = batch.query[:, rows], batch.unrotated_query[:, rows]
         first, bin_count = batch.positions == 0, self._distances.shape[1]
-        distances = (batch.positions[:, None] - batch.positions).clamp(0, int(self._edges[-1]) - 1)
-        # What goes to a first token is put in one more bin.
-        bins = (torch.bucketize(distances, self._edges, right=True) - 1).masked_fill(first, bin_count).flatten()
+        # With the documents laid out further apart than the context, a distance says which keys a query sees.
+        places = batch.positions + 2 * context * first.cumsum(0)
+        distances = places[rows, None] - places
+        bias = torch.where((distances >= 0) & (distances <= context), 0.0, -torch.inf)
+        bins = torch.bucketize(distances.clamp(0, context - 1), self._edges, right=True) - 1
+        bins = bins.masked_fill(first, bin_count).flatten()  # What goes to a first token is put in one more bin.
+        last_beyond = (torch.searchsorted(places, places[rows, None] - self._edges, right=True) - 1).clamp(min=0)
         by_key, by_value = gradient.new_zeros(2, len(first))
-        by_query, by_output = gradient.new_zeros(2, heads, len(first))
-        query_sizes, gradient_sizes = batch.unrotated_query.square().sum(-1), gradient.square().sum(-1)
+        by_query, by_output = gradient.new_zeros(2, heads, len(rows))
+        by_window, is_late = gradient.new_zeros(last_beyond.shape), (batch.positions[rows] >= _WELL_INTO_A_TEXT).float()
+        self._sink_shares[1] += is_late.sum()
+        query_sizes, gradient_sizes = unrotated_query.square().sum(-1), gradient.square().sum(-1)
         for head in range(heads):  # One at a time, so that its scores stay in the processor's cache.
             key, value = (each[head * len(each) // heads] for each in (batch.key, batch.value))
-            shares = torch.addmm(self._bias, batch.query[head], key.T).softmax(-1)
+            shares = torch.addmm(bias, query[head], key.T).softmax(-1)
             effects = gradient[head] @ value[:, : gradient.shape[-1]].T
             effects -= (shares * effects).sum(-1, keepdim=True)
-            weights = effects.mul_(shares).square_()
+            effects *= shares
+            self._sink_shares[0, head] += is_late @ shares @ first.float()
+            shares *= ~first
+            # Dropping keys moves the output by their effect over the share that is left.
+            lost, dropped = (each.cumsum(1).gather(1, last_beyond) for each in (effects * ~first, shares))
+            by_window += lost / (1 - dropped).clamp(min=1e-3)
+            weights = effects.square_()
             by_query[head] = weights.sum(1)
             by_key += weights.mul_(query_sizes[head, :, None]).sum(0)
             totals = bins.bincount(weights.flatten(), bin_count + 1)
             self._distances[head] += totals[:-1]
             self._at_first[head] += totals[-1]
-            squares = shares.square_().masked_fill_(first, 0)
+            squares = shares.square_()
             by_output[head] = squares.sum(1)
-            by_value += (squares * gradient_sizes[head, :, None]).sum(0)
+            by_value += gradient_sizes[head] @ squares
+        self._window_costs += by_window.square().sum(0)
         inputs = functional.pad(batch.inputs, (0, 1), value=1.0)
         # The root, or a few delimiters would be all that the values serve. For keys that harms lookups.
         evener = by_value.sqrt() * by_value.sum() / by_value.sqrt().sum().clamp(min=1e-30)
         _add_moment(self._key_inputs, inputs, by_key * ~first)
         _add_moment(self._value_inputs, inputs, evener)
         _add_moment(self._first_inputs, inputs[first], inputs.new_ones(()))
-        _add_moment(self._key_importance, batch.unrotated_query, by_query)
+        _add_moment(self._key_importance, unrotated_query, by_query)
         _add_moment(self._value_importance, gradient, by_output)
 
     def result(self) -> Statistics:
         def with_first_tokens(moment: Tensor) -> Tensor:
             usual, first = (each / each[-1, -1].clamp(min=1e-30) for each in (moment, self._first_inputs))
-            mixed = usual + _FIRST_TOKEN_WEIGHT * first
+            mixed = usual + FIRST_TOKEN_WEIGHT * first
             return mixed / mixed[-1, -1]
 
         edges = self._edges.float()
         # A first token lies at every distance alike.
-        measured = self._distances + _FIRST_TOKEN_WEIGHT * self._at_first[:, None] * edges.diff() / edges[-1]
+        measured = self._distances + FIRST_TOKEN_WEIGHT * self._at_first[:, None] * edges.diff() / edges[-1]
         prior = edges.log1p().diff()
         distances = functional.normalize(measured, p=1, eps=1e-30).lerp(prior / prior.sum(), _PRIOR_SHARE)
         return Statistics(
@@ -103,7 +121,18 @@ class StatisticsSum:
             key_importance=self._key_importance.clone(),
             value_importance=self._value_importance.clone(),
             distances=functional.normalize(distances, p=1),
+            first_input=self._first_inputs[-1] / self._first_inputs[-1, -1],
+            sink_shares=self._sink_shares[0] / self._sink_shares[1].clamp(min=1),
+            window_costs=self._window_costs.clone(),
         )
+
+
+def _queries(answers: Tensor) -> Tensor:
+    """Half of a sample are answers, where there are that many."""
+    every = torch.arange(len(answers), device=answers.device)
+    if len(answers) <= _MOST_TOKENS_IN_FULL:
+        return every
+    return torch.cat([part[:: 1 + 2 * len(part) // _SAMPLED_QUERIES] for part in (every[answers], every[~answers])])
 
 
 def _tempered(gradient: Tensor, answers: Tensor) -> Tensor:

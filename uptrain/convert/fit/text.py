@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.workspace import Workspace
 from uptrain.data.curriculum import PROSE, Curriculum
+from uptrain.data.drills import Drills
 from uptrain.data.exercises import write_exercises
 from uptrain.data.generated import generate_documents
 from uptrain.data.packed import Packed
@@ -39,6 +41,7 @@ class FitText:
     read: Tokens
     """What was read of the user's text, but for the held-out part."""
     corruption: SpanCorruption | None = None
+    long: tuple[Packed, ...] = ()
 
     @property
     def schedule(self) -> Schedule:
@@ -46,11 +49,11 @@ class FitText:
 
     @property
     def calibration(self) -> list[Packed]:
-        return self.windows[: self.plan.calibration]
+        return [*self.windows[: self.plan.calibration], *self.long]
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(Packed.joined(self.windows).token_ids.numpy().tobytes()).hexdigest()
+        return hashlib.sha256(Packed.joined([*self.windows, *self.long]).token_ids.numpy().tobytes()).hexdigest()
 
     def batch(self, sequences: Iterable[int]) -> Batch:
         batch = Packed.joined([self.windows[self.plan.calibration + number] for number in sequences])
@@ -94,7 +97,9 @@ def decoder_text(model: BlockwiseModel, data: str, plan: Plan, context: int, see
         for n, prose in enumerate(passages)
     ]
     unseen: list[Batch] = [each.opened_by(opening) for each in _windows_of(held_out, plan.held_out, window, random)]
-    return FitText(plan, unseen, windows, text[: 0 if data == SELF else None])
+    passage = text.take(np.arange(min(plan.long, context)), mode="wrap")
+    long = (Drills(passage, tokenizer, Random(seed)).lookups().opened_by(opening),) if len(passage) > window else ()
+    return FitText(plan, unseen, windows, text[: 0 if data == SELF else None], long=long)
 
 
 def corrupted_text(

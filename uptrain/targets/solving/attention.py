@@ -11,6 +11,8 @@ from uptrain.targets.solving.rotation import Rows
 # Each was tuned on SmolLM2-135M at half its cache, by KL on WikiText-2's validation set and on code.
 _SHRINKAGE = 0.2
 _EVEN_SHARE = 0.1
+FIRST_TOKEN_WEIGHT = 0.1
+"""In the inputs' moments, beside all other tokens. They are the attention sink, and would be most of any estimate."""
 
 
 class Projections(NamedTuple):
@@ -33,6 +35,12 @@ class Statistics(NamedTuple):
     value_importance: Tensor
     distances: Tensor
     """[heads, bins]: how a head's errors in the scores are shared out over distances."""
+    first_input: Tensor = torch.zeros(0)
+    """[hidden + 1]: the mean of the first tokens' inputs."""
+    sink_shares: Tensor = torch.zeros(0)
+    """[heads]: how much attention goes to the first token, well into a text."""
+    window_costs: Tensor = torch.zeros(0)
+    """For each edge of those bins, the loss from not seeing that far back, but for the first token."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Attention:
     matrices: Projections
     rows: Rows
     statistics: Statistics
+    layer: int = 0
 
     @property
     def heads(self) -> int:

@@ -5,17 +5,20 @@ from typing import Any
 from uptrain.checkpoint.sizing import Size
 from uptrain.settings import SERVERS, Server
 
-LATENT_TYPE = "deepseek_v3"
-EXPORTED_AS_GGUF = ("llama", "mistral", "qwen2", LATENT_TYPE)
+LATENT_TYPE, WINDOWED_TYPE = "deepseek_v3", "granite_swa"
+LLAMA_BLOCKS = ("granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
+"""The sources that those two classes can hold."""
+EXPORTED_AS_GGUF = ("llama", "mistral", "qwen2", LATENT_TYPE, WINDOWED_TYPE)
 VLLM_LATENT_SHAPE = (512, 64)
 """The rank and the rotating width."""
 VLLM_LATENT_HEADS = ((64, 128), (128, 128), (192, 256))
 """The widths of still keys and of values that its CUDA kernels take beside those."""
+WINDOWS_IN_LLAMA_CPP = "llama.cpp has to be a build that knows granite_swa, which b9222 doesn't."
 
 _NAMES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang", "llama.cpp": "llama.cpp"}
 _WITH_MODELLING_FILE = ("uptrain_decoder", "uptrain_t5")
 # Those whose own code in SGLang was read, and takes any head width and `longrope`.
-_CHECKED_IN_SGLANG = ("granite", "llama", "mistral", "qwen2", LATENT_TYPE)
+_CHECKED_IN_SGLANG = ("granite", "llama", "mistral", "qwen2", LATENT_TYPE, WINDOWED_TYPE)
 
 
 def refusal(server: Server, config: dict[str, Any]) -> str | None:
@@ -44,6 +47,12 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
     return None
 
 
+def layers_added_by_vllm(windowed: int, full: int) -> int:
+    """It pads the two kinds of layer into groups of one size. These are the full ones that it adds."""
+    fewer, more = sorted((windowed, full))
+    return -full % (more if more < 1.5 * fewer else fewer) if fewer else 0
+
+
 def name_of(server: Server) -> str:
     return _NAMES[server]
 
@@ -54,12 +63,15 @@ def where_it_loads(config: dict[str, Any]) -> str:
     *others, last = [name_of(server) for server in SERVERS if not refusal(server, config)]
     exported = " (after `uptrain export`)" * (last == "llama.cpp")
     older = " Older versions of vLLM assume that phi's heads are ungrouped." * (config["model_type"] == "phi")
+    older += f" {WINDOWS_IN_LLAMA_CPP}" * bool(exported and config["model_type"] == WINDOWED_TYPE)
     return f"The output will load in {', '.join(others)}{' and ' * bool(others)}{last}{exported}.{older}"
 
 
 def _gguf_refusal(config: dict[str, Any], rope_varies: bool) -> str | None:
     if config["model_type"] not in EXPORTED_AS_GGUF:
         return f"GGUF export takes {', '.join(EXPORTED_AS_GGUF)} checkpoints, not {config['model_type']}"
+    if len({*(config.get("layer_rope_theta") or ()), (config.get("rope_parameters") or {}).get("rope_theta")}) > 1:
+        return "its layers have RoPE bases of their own, which GGUF export can't express"
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         return f"it would run this model's {activation} activation as silu"
     return "this model's RoPE frequencies change with the length, which GGUF export can't express" * rope_varies or None

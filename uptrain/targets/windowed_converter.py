@@ -1,0 +1,84 @@
+"""Sliding windows as a stock GraniteSWA, which is Llama's block with a window and sinks of its own in each layer."""
+
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from uptrain.checkpoint.servers import WINDOWED_TYPE
+from uptrain.errors import UserError
+from uptrain.families.host import LazyTensors, RawConfig
+from uptrain.targets.converter import Layers, Solved, Waves
+from uptrain.targets.grouped_converter import GroupedConverter
+from uptrain.targets.llama_block import LlamaBlockConverter
+from uptrain.targets.solving.attention import Attention, Projections
+from uptrain.targets.solving.rotation import distance_edges
+from uptrain.targets.solving.sinks import NO_SINK, with_sinks
+from uptrain.targets.windowed import Windowed
+
+_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
+
+
+class WindowedConverter(LlamaBlockConverter):
+    """Its waves are those of any grouped heads, and then the numbers of the windowed layers."""
+
+    def __init__(self, raw: RawConfig, shape: Windowed) -> None:
+        super().__init__(raw, "--window")
+        self.shape, layers = shape, self.geometry.layers
+        if shape.layers > layers:
+            raise UserError(f"--windowed-layers {shape.layers} is more than the model's {layers} layers.")
+        if shape.window > self.context:
+            raise UserError(f"--window {shape.window} is more than the result's context of {self.context} tokens.")
+        if 2 * self.frequencies.shape[1] < self.geometry.head_dim:
+            raise UserError("--window needs RoPE on all of a head's rows. For this model use --cache or --groups.")
+        self.needs_linear_source = self.family.normalises_keys(self.modules.state_dict())
+        self._heads = shape.grouped and GroupedConverter(self._ungrouped_config(), shape.grouped, fits=True)
+
+    def config(self, waves: Waves | None = None) -> RawConfig:
+        config = self._heads.config(waves and waves[:-1]) if self._heads else self._ungrouped_config()
+        windowed = waves[-1] if waves else range(self.shape.layers)
+        kinds = ["sliding_attention" if n in windowed else "full_attention" for n in range(self.geometry.layers)]
+        return config | {"layer_types": kinds}
+
+    def arrange(self, layers: Layers, context: int) -> Waves:
+        """The layers that lose least without what lies beyond the window. Ties go to the earlier."""
+        edge = int(torch.searchsorted(distance_edges(context), self.shape.window, right=True)) - 1
+        costs = torch.stack([layers(n).statistics.window_costs[edge] for n in range(self.geometry.layers)])
+        windowed = sorted(costs.argsort(stable=True)[: self.shape.layers].tolist())
+        return [*(self._heads.arrange(lambda n: _with_biases(layers(n)), context) if self._heads else []), windowed]
+
+    def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
+        attention = _with_biases(attention)
+        solved, rows = Solved(attention.matrices), attention.rows
+        if self._heads:
+            solved = self._heads.solve(attention, {}, waves[:-1], context, seed)
+            rows = self._heads.rows(waves[:-1], attention.rows.waves.device)
+        matrices, sinks = solved.matrices, torch.full([self.geometry.heads], NO_SINK)
+        if attention.layer in waves[-1] and self.shape.window < context:
+            scale = self.score_scale * self.rope_gain
+            matrices, sinks = with_sinks(
+                matrices, rows, self.frequencies, attention.statistics, self.shape.window, scale
+            )
+        sinks = sinks.to(block["input_layernorm.weight"]().dtype)
+        return Solved(matrices, {"self_attn.sinks": sinks}, solved.record | {"windowed": attention.layer in waves[-1]})
+
+    def _ungrouped_config(self) -> RawConfig:
+        return self.block_settings() | {
+            "architectures": ["GraniteSWAForCausalLM"],
+            "model_type": WINDOWED_TYPE,
+            "num_key_value_heads": self.geometry.kv_heads,
+            "head_dim": self.geometry.head_dim,
+            "rms_norm_eps": self.source.rms_norm_eps,
+            "rope_parameters": dict(self.source.rope_parameters),
+            "attention_bias": True,
+            "attention_multiplier": self.score_scale,
+            **{key: getattr(self.source, key, 1.0) for key in _MULTIPLIERS},
+            "sliding_window": self.shape.window,
+        }
+
+
+def _with_biases(attention: Attention) -> Attention:
+    """Zeros where the source has none."""
+    columns = [len(attention.statistics.key_inputs)] * 3 + [len(attention.matrices.query) + 1]
+    padded = (functional.pad(each, (0, n - each.shape[1])) for each, n in zip(attention.matrices, columns, strict=True))
+    return replace(attention, matrices=Projections(*padded))
