@@ -24,8 +24,31 @@ def _goes_online(project: str | None) -> bool:
 
 
 def require_login(project: str | None) -> None:
-    if _goes_online(project) and not wandb.login(prompt=False, verify=False):
-        raise UserError("--wandb-project needs a W&B login. Run `wandb login`, or leave it out to log offline.")
+    """Ask the server now about the key and the team, since a run starts only once the models are loaded."""
+    if not _goes_online(project):
+        return
+    try:
+        wandb.Settings(project=project)
+        if not wandb.login(prompt=False, verify=False):
+            raise UserError("--wandb-project needs a W&B login. Run `wandb login`, or leave it out to log offline.")
+        api = wandb.Api()  # It verifies the key, which `login` does only once in a process.
+        if (team := api.settings["entity"]) and not _may_log_to(api, team):
+            raise UserError(f"This W&B key can't log to the team {team}. Correct WANDB_ENTITY, or join that team.")
+    except wandb.Error as error:
+        raise UserError(
+            f"W&B can't be used: {one_line(error)}. Check the project's name, the key (`wandb login --relogin`) "
+            "and the network, or leave out --wandb-project to log offline."
+        ) from None
+
+
+def _may_log_to(api: wandb.Api, team: str) -> bool:
+    user = api.viewer
+    if team.lower() in {str(name).lower() for name in (user.username, user.entity, *user.teams)}:
+        return True
+    try:
+        return not api.team(team).read_only  # An organisation's service account is in no team.
+    except KeyError:  # The client's way to say that there is none of that name.
+        return False
 
 
 @contextmanager
