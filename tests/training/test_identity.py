@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -169,7 +170,7 @@ def test_each_hint_works_offline_without_the_environment_and_beside_earlier_outp
     arguments = ["convert", str(source), "--groups", "2", "--out", "my model"]
     for _ in range(2):
         assert main(arguments) == 0
-        words = shlex.split(capsys.readouterr().out.splitlines()[-1].replace("10M", "512"))
+        words = shlex.split(re.sub(r"--tokens \S+", "--tokens 512", capsys.readouterr().out.splitlines()[-1]))
         assert words[:3] == [sys.executable, "-m", "uptrain"]
         arguments = words[3:]
     assert main([*arguments, "--windows", "2"]) == 0
