@@ -175,6 +175,17 @@ def test_a_failed_download_is_an_error_and_never_passes_for_a_cached_model(file,
         grouped(NAME, 2, out="out")
 
 
+def test_a_model_arrives_whole_though_the_hub_throttles_and_cuts_connections(hub, source):
+    converted = grouped(source, 2, out="converted")
+    hub.publish(NAME, converted)
+    hub.throttled = 1
+    hub.cuts.update({"model.safetensors": 2, "tokenizer.json": 1})
+    location = locate(NAME)
+    assert read_manifest(location.folder) == read_manifest(converted)
+    tiny.assert_same_weights(open_checkpoint(location).location.folder, converted)
+    assert side_files_in(location.folder) == side_files_in(converted) and not hub.cuts.total()
+
+
 def test_a_file_that_is_listed_but_withheld_is_named(hub, source, caplog):
     hub.publish(NAME, source)
     hub.failures["NOTICE"] = 403

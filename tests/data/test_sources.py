@@ -103,20 +103,6 @@ def test_bad_files_name_their_cause(name, content, cause, tmp_path):
         list(documents(name))
 
 
-def test_hub_datasets_are_streamed(corpus, monkeypatch):
-    import datasets
-
-    real, requests = datasets.load_dataset, []
-
-    def from_local_files(path, name, **options):
-        requests.append((path, name, options))
-        return real("json", data_files={"extra": str(corpus)}, **options)
-
-    monkeypatch.setattr(datasets, "load_dataset", from_local_files)
-    assert list(documents("owner/corpus:en:extra")) == tiny.sentences(300)
-    assert requests == [("owner/corpus", "en", {"split": "extra", "streaming": True})]
-
-
 def test_identity_follows_the_content(corpus):
     before = data_identity(str(corpus))
     corpus.touch()
@@ -227,18 +213,11 @@ def test_reading_can_go_on_past_a_fault_and_names_it_once(name, content, place, 
     assert len(caplog.messages) == 1 and f"{name}, {place}:" in caplog.text
 
 
-def test_a_damaged_file_or_shard_costs_only_itself(tmp_path, caplog, monkeypatch):
-    import datasets
-
+def test_a_damaged_file_costs_only_itself(tmp_path, caplog):
     files = [tiny.write_jsonl(tmp_path / f"data/{name}.jsonl", [{"text": name}]) for name in "abc"]
     files[1].write_text("{broken")
     (tmp_path / "data/d.parquet").write_bytes(b"PAR1")
     assert sorted(documents("data", Skipped("data"))) == ["a", "c"] and "d.parquet can't be read" in caplog.text
-    dataset = datasets.load_dataset("json", data_files=list(map(str, files)), split="train", streaming=True)
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
-    assert list(documents("owner/corpus", Skipped("owner/corpus"))) == ["a", "c"] and "shard 2" in caplog.text
-    with pytest.raises(UserError, match="shard 2"):
-        list(documents("owner/corpus"))
 
 
 def test_no_data_file_in_a_folder_is_passed_over(tmp_path):

@@ -1,4 +1,6 @@
+import json
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ from transformers import AutoConfig
 from tests import tiny
 from tests.training.runs import interrupt, run
 from uptrain.data.mixture import Mixture
+from uptrain.data.parts import Cursor
+from uptrain.data.reading import Reading
+from uptrain.data.sources import documents
 from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
@@ -127,6 +132,19 @@ def test_bad_records_deep_in_a_streamed_source_are_named_and_survived_through_a_
     interrupt(monkeypatch, 22, converted, numbered, **options)
     assert all(words in caplog.text for words in ("line 61", "line 62", "[9999]", "3 fault(s)"))
     tiny.assert_same_weights(run(converted, numbered, **options), run(converted, numbered, "straight", **options))
+
+
+def test_a_stream_goes_on_from_its_place_without_opening_the_files_that_it_has_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr("uptrain.data.sources._OPEN_FILES", 2)
+    files = [text_file(tmp_path / f"data/{n}.jsonl", [f"{n} {row}" for row in range(3 + n)]) for n in range(6)]
+    whole, cursor = list(documents("data")), Cursor("data", Reading())
+    read = list(islice(cursor.to_the_end(), 20))
+    assert list(Cursor("data", Reading()).to_the_end(20)) == whole[20:]  # As release 0.1.0 stored its place.
+    place = json.loads(json.dumps(cursor.place))
+    finished = {text[0] for text in read} - {text[0] for text in whole[18:]}
+    for number in finished:
+        files[int(number)].write_text("{broken")
+    assert finished and list(Cursor("data", Reading()).to_the_end(place)) == whole[20:]
 
 
 def test_a_bad_record_that_is_read_before_the_first_step_is_refused(converted, numbered):

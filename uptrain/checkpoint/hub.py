@@ -33,8 +33,9 @@ class Repository:
         """Whether the hub would supply it now. This asks once, where a download retries for half a minute."""
         try:
             get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision))
-        except Exception:
-            return False
+        except Exception as error:
+            # A hub that only throttles is there, and a download waits as long as it asks.
+            return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.TOO_MANY_REQUESTS
         return True
 
     def listing(self) -> list[str] | None:

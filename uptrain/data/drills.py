@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from uptrain.data.chats import ChatForm
 from uptrain.data.packed import Packed
 from uptrain.data.tokens import Tokens
 
@@ -28,6 +29,7 @@ _LOOKUP_FORMATS = (
 _OPTION_FORMATS = ("{label}. {text}\n", "{label}) {text}\n", "({label}) {text}\n", "{label}: {text}\n")
 _ANSWER_CUES = ("Answer:", "The correct option is", "Correct choice:", "The answer is")
 _LABELS = ("ABCD", "ABCD", "ABCDE", "abcd", "ABC", "1234")
+_REMEMBER = "\n\nRemember this."
 _TOKENS_PER_ENTRY = 28, 56
 _TOKENS_PER_QUESTION = 32
 _TOKENS_PER_COPIED_TOKEN = 12
@@ -41,6 +43,7 @@ class Drills:
 
     def __init__(self, text: Tokens, tokenizer: PreTrainedTokenizerBase, random: Random) -> None:
         self.text, self.tokenizer, self.length, self.random = text, tokenizer, len(text), random
+        self._room, self._closing = self.length, "\n"
         sample = str(tokenizer.decode(text, skip_special_tokens=True))
         # Text with few spaces or words still needs distinct keys and options.
         self.words = sorted(
@@ -74,12 +77,15 @@ class Drills:
             key: self._prose(gap) + " " * bool(gap) + statement.format(key=key, value=values[key]) for key in keys
         }
         random.shuffle(keys)
-        asked = [(question.format(key=key), f" {values[key]}") for key in keys]
+        asked = [
+            (self._turn("", question.format(key=key), f"What goes with {key}?"), f" {values[key]}") for key in keys
+        ]
         # A tokenizer that needs many tokens for these words leaves room for fewer keys.
-        while (used := len(self._ids("".join([*stated.values(), *map("".join, asked)])))) > self.length and asked[1:]:
+        while (used := len(self._ids("".join([*stated.values(), *map("".join, asked)])))) > self._room and asked[1:]:
             del stated[keys.pop()], asked[-1]
         table = self._prose(8) + "\n" + "".join(stated.values())
-        return self._window([(table + self._prose(self.length - used - 12), ""), *asked, ("\n", "")])
+        shown = self._turn(table + self._prose(self._room - used - 12), "", _REMEMBER)
+        return self._window([(shown, ""), *asked, (self._closing, "")])
 
     def choices(self) -> Packed:
         """Questions with labelled options, each followed by the right label."""
@@ -92,7 +98,8 @@ class Drills:
             listed = "".join(
                 option.format(label=label, text=options[n]) for label, n in zip(labels, order, strict=True)
             )
-            pieces.append(("\n\n" * bool(pieces) + f"{question}\n{listed}{cue}", f" {labels[order.index(0)]}"))
+            shown = "\n\n" * bool(pieces) + f"{question}\n{listed}"
+            pieces.append((self._turn(shown, cue), f" {labels[order.index(0)]}"))
         return self._window(pieces)
 
     def _missing_word(self, count: int) -> tuple[str, list[str]]:
@@ -111,6 +118,10 @@ class Drills:
         wrong = self.random.sample([n for n in range(4, 100) if n != right], count - 1)
         return f"What is {a} {sign} {b}?", [str(number) for number in (right, *wrong)]
 
+    def _turn(self, shown: str, cue: str, request: str = "") -> str:
+        """What comes before an answer. Only a chat needs the request put into words."""
+        return shown + cue
+
     def _prose(self, tokens: int) -> str:
         start = self.random.randrange(len(self.text))
         ids = self.text.take(range(start, start + max(0, tokens)), mode="wrap")
@@ -128,3 +139,23 @@ class Drills:
             ids += self._ids(before + answer)
             answers[start : len(ids)] = True
         return Packed.document(torch.from_numpy(np.concatenate([ids, self.text])[: self.length]), answers)
+
+
+class ChatDrills(Drills):
+    """The user shows the text and asks, and the assistant answers and ends its turn."""
+
+    def __init__(self, text: Tokens, form: ChatForm, random: Random) -> None:
+        super().__init__(text, form.tokenizer, random)
+        self._form, self._closing = form, form.to_user
+        self._room -= len(form.opened(self._ids(form.opening + self._turn("", "", _REMEMBER))))
+
+    def _turn(self, shown: str, cue: str, request: str = "") -> str:
+        return self._form.to_user + (shown + request).strip() + self._form.to_assistant + (cue.strip() or "I will.")
+
+    def _window(self, pieces: Pieces) -> Packed:
+        (first, answer), *later = pieces
+        opening = self._form.opening
+        # BOS is written out here, so that the places of the answers count it.
+        if self._form.opened(ids := self._ids(opening)) != ids:
+            opening = str(self.tokenizer.bos_token) + opening
+        return super()._window([(opening + first.removeprefix(self._form.to_user), answer), *later])

@@ -1,6 +1,8 @@
 """`self`: text that the source model writes, for owners who lack its pre-training data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from random import Random
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +13,9 @@ from transformers import Cache, DynamicLayer, PreTrainedConfig, PreTrainedModel,
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.loading import cache_argument
 from uptrain.checkpoint.sizing import Size
-from uptrain.data.tokens import Tokens
+from uptrain.data.chats import ChatForm
+from uptrain.data.conversations import Conversation
+from uptrain.data.tokens import Tokens, ignoring
 from uptrain.errors import UserError
 from uptrain.runtime.hardware import best_device
 from uptrain.runtime.progress import progress_bar
@@ -30,6 +34,26 @@ _CALIBRATION_ROWS = 24
 # hundred texts at a time about 25 TFLOP/s. Below a certain size, Python's overhead sets the pace instead.
 _A_DAYS_WRITING = {"cpu": 5 * 10**15, "cuda": 10**18}
 _MOST_TOKENS = 10**9
+# A chat model finishes each of these itself. Some ask for little, so that even a short text sees a turn end.
+_REQUESTS = (
+    *(
+        "What is the",
+        "How do I",
+        "Why do",
+        "Can you explain",
+        "Write a",
+        "Give me",
+        "I need help with",
+        "Tell me about",
+    ),
+    *("What are some", "Describe", "Compare", "My", "Suggest a", "Is it true that", "Translate into", "Please", "When"),
+    *("In one sentence, what", "Briefly, why", "In a few words, how", "Name one", "Answer yes or no: is", "Who was"),
+)
+# From BOS or EOS alone, many chat models would only begin another chat.
+_FIRST_WORDS = (
+    *("The history of", "In recent years,", "A new study", "When I was", "This article describes", "It is often"),
+    *("We report the", "There are several", "After the war,", "For most people,", "One of the", "Chapter 1\n\n"),
+)
 
 
 def require_writer(config: PreTrainedConfig, tokens: int = 0) -> None:
@@ -52,8 +76,12 @@ def generate_documents(
     length: int,
     purpose: Purpose,
     seed: int = 0,
+    assistant_only: bool = False,
 ) -> Iterator[Tokens]:
-    """Sample at least `tokens` tokens from the model's own distribution, in texts of `length`."""
+    """Sample at least `tokens` tokens from the model's own distribution, in texts of `length`.
+
+    Every other text of a chat model is a chat. With `assistant_only`, all else in those is marked as IGNORED.
+    """
     require_writer(model.config, tokens)
     start = next((i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None), None)
     if start is None:
@@ -64,12 +92,24 @@ def generate_documents(
         length = max(2, min(length, min(tokens, room) // _CALIBRATION_ROWS))
     rows = min(_MAX_ROWS, max(1, min(tokens, room) // length))
     random = np.random.default_rng([seed, *purpose.encode()])
+    form, chooser = ChatForm.of(tokenizer), Random(f"{seed} {purpose}")
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
+
+        def note(count: int) -> None:
+            bar.update(min(count, tokens - bar.n))
+
         for done in range(0, tokens, rows * length):
-            openings = [[start]] * min(rows, -(-(tokens - done) // length))
-            yield from continued(
-                model, len(tokenizer), openings, length, random, lambda n: bar.update(min(n, tokens - bar.n))
-            )
+            openings, chats = [[start]] * min(rows, -(-(tokens - done) // length)), {}
+            for row in range(len(openings)):
+                if form and form.fits(length) and (done // length + row) % 2 == 0:
+                    requests = partial(Random(chooser.random()).choice, _REQUESTS)
+                    chats[row] = Conversation(form, requests, model_finishes_requests=True)
+                    openings[row] = chats[row].opening
+                elif form:
+                    openings[row] = form.opened(form.ids(chooser.choice(_FIRST_WORDS)))
+            for row, ids in enumerate(continued(model, len(tokenizer), openings, length, random, note, chats=chats)):
+                is_marked = assistant_only and row in chats
+                yield ignoring(ids, ~np.array(chats[row].is_assistants[:length])) if is_marked else ids
         bar.update(tokens - bar.n)
 
 
@@ -89,8 +129,12 @@ def continued(
     note_tokens: Callable[[int], object],
     temperature: float = 1.0,
     allocate: Allocate | None = None,
+    chats: Mapping[int, Conversation] | None = None,
 ) -> Tokens:
-    """[openings, length]. All rows go a token at a time, so openings of any lengths need no padding."""
+    """[openings, length]. All rows go a token at a time, so openings of any lengths need no padding.
+
+    `chats` leads the rows that are conversations.
+    """
     ids = torch.tensor([(opening + [-1] * length)[:length] for opening in openings], device=model.device)
     allocate = allocate or (lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=model.device))
     cache = Cache(layers=[_Preallocated(length, allocate) for _ in range(model.config.num_hidden_layers)])
@@ -100,9 +144,20 @@ def continued(
     for place in range(1, length):
         logits = model(ids[:, place - 1, None], **{cache_name: cache}, use_cache=True).logits[:, -1, :vocabulary]
         drawn = sample(logits / temperature, uniform[:, place])
-        ids[:, place] = drawn.where(ids[:, place] < 0, ids[:, place])
+        is_free = ids[:, place] < 0
+        ids[:, place] = drawn.where(is_free, ids[:, place])
+        if chats:
+            _lead(chats, ids[:, place:], is_free.tolist())
         note_tokens(len(ids))
     return ids.to("cpu", torch.int32).numpy()
+
+
+def _lead(chats: Mapping[int, Conversation], ids: Tensor, was_drawn: list[bool]) -> None:
+    """Where a row's first token ends a turn, the template's tokens and the next request are written in from there."""
+    tokens = ids[:, 0].tolist()
+    for row, chat in chats.items():
+        if was_drawn[row] and (following := chat.following(tokens[row])[: ids.shape[1]]) != [tokens[row]]:
+            ids[row, : len(following)] = ids.new_tensor(following)
 
 
 class _Preallocated(DynamicLayer):

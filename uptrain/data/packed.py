@@ -1,6 +1,6 @@
 """A batch of text for a decoder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 
 import torch
@@ -20,6 +20,12 @@ class Packed:
     """The next token, or NO_LABEL where that belongs to another document."""
     answers: Tensor
     """Which tokens predict a drill's answer."""
+    ignored: Tensor = field(default_factory=lambda: torch.zeros(0))
+    """Which tokens predict one that no loss is taken on. They have no label either. By default there are none."""
+
+    def __post_init__(self) -> None:
+        if not self.ignored.numel():
+            object.__setattr__(self, "ignored", torch.zeros_like(self.answers, dtype=torch.bool))
 
     @classmethod
     def document(cls, token_ids: Tensor, is_answer: Tensor | None = None) -> "Packed":

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 from uptrain.data.faults import OnFault, refuse
 from uptrain.errors import UserError
 
 Record = dict[str, Any]
+Placed = TypeVar("Placed", bound=tuple[Any, ...])
+"""Where a record is in words, the record, and anything else."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,26 @@ def documents_of(
     records: Iterable[tuple[str, Record]], wanted: str | None, on_fault: OnFault = refuse
 ) -> Iterator[Document]:
     """Each record comes after its place in words."""
+    for where, record in judged(records, wanted):
+        yield from document_in(record, wanted, where, on_fault)
+
+
+def judged(records: Iterable[Placed], wanted: str | None) -> Iterator[Placed]:
+    """The same records, once the first few have shown that the field to be read is the right one."""
     records = iter(records)
     first = list(islice(records, _RECORDS_JUDGED))
-    if not wanted and (judged := [each for each in first if len(_candidates(each[1], None)) == 1]):
-        _require_no_longer_field(judged)
-    for where, record in chain(first, records):
-        try:
-            yield _document_of(record, wanted, where)
-        except UserError as fault:
-            on_fault(fault, "a record")
+    if not wanted and (plain := [(each[0], each[1]) for each in first if len(_candidates(each[1], None)) == 1]):
+        _require_no_longer_field(plain)
+    return chain(first, records)
+
+
+def document_in(record: Record, wanted: str | None, where: str, on_fault: OnFault) -> list[Document]:
+    """The one document, or none after a fault."""
+    try:
+        return [_document_of(record, wanted, where)]
+    except UserError as fault:
+        on_fault(fault, "a record")
+        return []
 
 
 def _require_no_longer_field(records: list[tuple[str, Record]]) -> None:

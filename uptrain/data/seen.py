@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from uptrain.checkpoint.location import SEEN
+from uptrain.data.store import unmarked
 from uptrain.data.tokens import Tokens
 from uptrain.errors import UserError, one_line
 
@@ -61,11 +62,11 @@ class Seen:
 
     @classmethod
     def in_tokens(cls, ids: Tokens, hasher: Hasher) -> "Seen":
-        """`ids` may be a store's, where a document's first is written as its complement."""
+        """`ids` may be a store's, with its marks."""
         seen = cls.nothing()
         for start in range(0, len(ids), _TOKENS_AT_ONCE):
             some = ids[start : start + _TOKENS_AT_ONCE + STRETCH_CHARACTERS]
-            hashes = hasher.hashes(np.where(some < 0, ~some, some))
+            hashes = hasher.hashes(unmarked(some))
             seen |= cls(np.sort(hashes[seen.are_marks(hashes)]), seen.bound)
         return seen
 

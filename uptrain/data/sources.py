@@ -2,34 +2,57 @@
 
 import glob
 import os
-import random
 import re
-from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from threading import Event
 
 from uptrain.data.faults import OnFault, refuse
 from uptrain.data.files import KNOWN_SUFFIXES, format_of, read_documents
-from uptrain.data.records import Document, Record, documents_of
-from uptrain.errors import UserError, one_line
+from uptrain.data.hub import HUB_DATASET, HubDataset, commit_of
+from uptrain.data.reading import Reading
+from uptrain.data.records import Document
+from uptrain.data.shards import Interleaved, Place
+from uptrain.errors import UserError
 from uptrain.runtime.folders import LOCK
 from uptrain.runtime.progress import warn_once
 
-_HUB_DATASET = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[^:]*))?(:(?P<split>[^:]+))?")
 _OPEN_FILES = 32
+# Each holds a row group or 10 MB in memory, and is fetched again up to its place at a resume.
+_OPEN_HUB_SHARDS = 8
 
 
-def documents(data: str, on_fault: OnFault = refuse) -> Iterator[Document]:
+def documents(data: str, on_fault: OnFault = refuse, reading: Reading | None = None) -> Iterator[Document]:
     """The documents of DATA, always in the same order. A source that is missing or empty fails at the call."""
-    place, field = with_field(data)
-    files = local_files(place)
-    stream = _interleaved(files, field, on_fault) if files else _without_empty(_from_hub(place, field, on_fault))
+    return not_empty(stream_of(data, on_fault, reading or Reading(), None, Event()), data)
+
+
+def stream_of(data: str, on_fault: OnFault, reading: Reading, place: Place, cancelled: Event) -> Interleaved:
+    """From `place` on. Setting `cancelled` ends any wait for the hub."""
+    name, field = with_field(data)
+    if not (files := local_files(name)):
+        dataset, shuffled = HubDataset(name, reading.commit, field, on_fault, cancelled), not reading.in_file_order
+        return Interleaved(data, dataset.shards, dataset.read, _OPEN_HUB_SHARDS if shuffled else 1, shuffled, place)
+
+    def read(number: int, done: int | None) -> Iterator[tuple[Document, Place]]:
+        counted = enumerate(read_documents(files[number], field, on_fault), start=1)
+        return ((document, count) for count, document in islice(counted, done, None))
+
+    return Interleaved(data, len(files), read, _OPEN_FILES, True, place)
+
+
+def not_empty(stream: Iterator[Document], data: str) -> Iterator[Document]:
     first = next(stream, None)
     if first is None:
         raise UserError(f"{data} is empty: it holds no text.")
     return chain([first], stream)
+
+
+def pinned(data: str) -> str | None:
+    """The present commit, if DATA names a hub dataset."""
+    name, _ = with_field(data)
+    return None if local_files(name) else commit_of(name)
 
 
 def is_local(data: str) -> bool:
@@ -61,7 +84,7 @@ def local_files(data: str) -> list[Path]:
         files = [file for file in files if format_of(file) in ("code", "plain")]
     if files and (others := sorted(set(candidates) - set(files))):
         warn_once(f"{len(others)} other file(s) at {data} are not read, such as {others[0].name}.")
-    if not files and (found or format_of(path) or not _HUB_DATASET.fullmatch(data)):
+    if not files and (found or format_of(path) or not HUB_DATASET.fullmatch(data)):
         raise UserError(
             f"No data files found at {data}. Give a file, folder or glob ({KNOWN_SUFFIXES}), "
             "a hub dataset as owner/name, or self."
@@ -92,53 +115,3 @@ def _may_be_data(file: Path, root: Path) -> bool:
 
 def _is_ours(folder: Path) -> bool:
     return any((folder / name).exists() for name in (LOCK, "uptrain.json"))
-
-
-def _without_empty(stream: Iterator[Document]) -> Iterator[Document]:
-    return (document for document in stream if not isinstance(document, str) or document.strip())
-
-
-def _interleaved(files: list[Path], field: str | None, on_fault: OnFault) -> Iterator[Document]:
-    """Take documents from the files in turn, so that a budget smaller than the corpus samples all of it."""
-    shuffled = random.Random(0).sample(files, len(files))
-    waiting = (_without_empty(read_documents(file, field, on_fault)) for file in shuffled)
-    reading = deque(islice(waiting, _OPEN_FILES))
-    while reading:
-        reader = reading.popleft()
-        if (text := next(reader, None)) is None:
-            reading.extend(islice(waiting, 1))
-        else:
-            reading.append(reader)
-            yield text
-
-
-def _from_hub(data: str, field: str | None, on_fault: OnFault) -> Iterator[Document]:
-    import datasets
-
-    parts = _HUB_DATASET.fullmatch(data)
-    assert parts
-    try:
-        records = datasets.load_dataset(
-            parts["path"], parts["name"] or None, split=parts["split"] or "train", streaming=True
-        )
-        yield from documents_of(_hub_records(records, data, on_fault), field, on_fault)
-    except UserError:
-        raise
-    except Exception as error:  # Network, authentication and format errors share no base class.
-        raise UserError(
-            f"{data} is not a local path, and can't be streamed as a hub dataset "
-            f"(owner/name[:config[:split]]): {one_line(error)}"
-        ) from None
-
-
-def _hub_records(dataset: Any, data: str, on_fault: OnFault) -> Iterator[tuple[str, Record]]:
-    """A shard at a time, since `datasets` can't go on past a damaged file. Trouble with the network is no damage."""
-    for number in range(dataset.num_shards):
-        where = f"{data}, shard {number + 1}"
-        try:
-            for row, record in enumerate(dataset.shard(dataset.num_shards, number), start=1):
-                yield f"{where}, row {row}", record
-        except OSError:
-            raise
-        except (ValueError, EOFError) as error:
-            on_fault(UserError(f"{where} can't be read: {one_line(error)}"), "the rest of a shard")

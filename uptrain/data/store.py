@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from uptrain.data.packed import NO_LABEL, Packed
-from uptrain.data.tokens import Tokens
+from uptrain.data.tokens import IGNORED, Tokens
 from uptrain.runtime.digests import file_digest
 
-FORMAT_VERSION = 1
+# Version 1 is the same, but never has an IGNORED token.
+FORMAT_VERSION = 2
 
 
 def write_store(folder: Path, documents: Iterable[Tokens]) -> None:
@@ -28,6 +29,15 @@ def write_store(folder: Path, documents: Iterable[Tokens]) -> None:
             stream.write(marked.data)
             digest.update(marked.data)
     (folder / "store.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": digest.hexdigest()}))
+
+
+def unmarked(marked: Tokens) -> Tokens:
+    """The ids alone, from what a store holds."""
+    return _uncomplemented(marked) % IGNORED
+
+
+def _uncomplemented(marked: Tokens) -> Tokens:
+    return np.where(marked < 0, ~marked, marked)
 
 
 def is_intact(folder: Path) -> bool:
@@ -48,23 +58,41 @@ class TokenStore:
     @property
     def ids(self) -> Tokens:
         """All of them, in memory."""
-        return np.where(self.marked < 0, ~self.marked, self.marked)
+        return unmarked(self.marked)
 
-    def shuffled(self, sequence: int, length: int, seed: int) -> Packed:
+    @property
+    def document_starts(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.marked < 0)
+
+    @property
+    def ignores_some(self) -> bool:
+        return bool(self.marked.max() >= IGNORED)
+
+    def shuffled(self, sequence: int, length: int, seed: int, starts: Sequence[int] | None = None) -> Packed:
         """One sequence of an endless stream in which each pass over the store has its own order."""
-        per_epoch = -(-len(self) // length)
-        epoch, place = divmod(sequence, per_epoch)
-        return self.packed([_order(per_epoch, seed, epoch)[place] * length], length)
+        starts = starts or range(0, len(self), length)
+        epoch, place = divmod(sequence, len(starts))
+        return self.packed([starts[_order(len(starts), seed, epoch)[place]]], length)
+
+    def starts_for_whole_documents(self, length: int, opening: Sequence[int]) -> list[int]:
+        """The document that one sequence cuts short opens the next, so each that fits in a sequence is seen whole."""
+        documents, wanted = self.document_starts, 0
+        starts: list[int] = []
+        while not starts or starts[-1] + length < len(self):
+            # BOS will replace the first token, which must not be one that the document needs.
+            starts.append(wanted - any(bos != unmarked(self.marked[wanted]) for bos in opening))
+            cut = int(documents[np.searchsorted(documents, starts[-1] + length, "right") - 1])
+            wanted = cut if cut > wanted else starts[-1] + length
+        return starts
 
     def packed(self, starts: Iterable[int], length: int) -> Packed:
         """A sequence that passes the end of the store continues at its start."""
         offsets = np.arange(length + 1)
-        marked = np.asarray(self.marked[(np.array(list(starts))[:, None] + offsets) % len(self)], dtype=np.int64)
-        begins = marked < 0
-        ids = np.where(begins, ~marked, marked)
+        marked = np.asarray(self.marked[(np.array(list(starts))[:, None] + offsets) % len(self)])
+        begins, ignored, ids = marked < 0, _uncomplemented(marked) >= IGNORED, unmarked(marked).astype(np.int64)
         positions = offsets - np.maximum.accumulate(offsets * begins, axis=1)
-        labels = np.where(begins, NO_LABEL, ids)[:, 1:]
-        parts = ids[:, :-1], positions[:, :-1], labels, np.zeros_like(labels, dtype=bool)
+        labels = np.where(begins | ignored, NO_LABEL, ids)[:, 1:]
+        parts = ids[:, :-1], positions[:, :-1], labels, np.zeros_like(labels, dtype=bool), ignored[:, 1:]
         return Packed(*(torch.from_numpy(rows.flatten()) for rows in parts))
 
 

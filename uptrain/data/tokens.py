@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, groupby
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from uptrain.data.chats import chat_text
+from uptrain.data.chats import ChatForm, chat_text
+from uptrain.data.chats import opening_ids as opening_ids
 from uptrain.data.faults import OnFault, refuse
 from uptrain.data.records import Chat, Document
 from uptrain.errors import UserError
@@ -19,14 +21,11 @@ Result = TypeVar("Result")
 
 HELD_OUT_TOKENS = 4096
 MIN_TOKENS = 20
+IGNORED = 2**30
+"""Added to the id of a token that is read, but that no loss is taken on."""
 _HELD_OUT_ONE_IN = 10
 # A tokenizer needs about a hundred times a text's size in memory, so longer documents are cut.
 _PIECE_CHARACTERS = 200_000
-
-
-def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The BOS token, if this tokenizer starts each text with one."""
-    return [tokenizer.bos_token_id] if tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id] else []
 
 
 def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -45,13 +44,23 @@ def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def tokenised(
-    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase, on_fault: OnFault = refuse
+    documents: Iterable[Document],
+    tokenizer: PreTrainedTokenizerBase,
+    on_fault: OnFault = refuse,
+    assistant_only: bool = False,
 ) -> Iterator[Tokens]:
+    """With `assistant_only`, all else in a chat is marked as IGNORED."""
+    form = ChatForm.of(tokenizer) if assistant_only else None
     opening = opening_ids(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for are_ids, run in groupby(documents, key=lambda document: isinstance(document, tuple)):
-        if are_ids:
+    apart = (tuple, Chat) if form else (tuple,)
+    for kind, run in groupby(documents, key=lambda document: isinstance(document, apart) and type(document)):
+        if kind is tuple:
             yield from (np.array(ids, dtype=np.int32) for _, ids in _each(_checked, run, tokenizer, on_fault))
+            continue
+        if form and kind is Chat:
+            for _, pieces in _each(partial(_only_answers, form), run, tokenizer, on_fault):
+                yield from pieces
             continue
         for batch in _batches(_each(rendered, run, tokenizer, on_fault)):
             encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
@@ -62,6 +71,28 @@ def tokenised(
                     for has, wanted in ((ids[:1], opening), (ids[-1:], closing))
                 )
                 yield np.array([*start, *ids, *end], dtype=np.int32)
+
+
+def _only_answers(form: ChatForm, chat: Any, tokenizer: PreTrainedTokenizerBase) -> list[Tokens]:
+    """transformers' own mask needs tags in the template, which few have."""
+    text = rendered(chat, tokenizer)
+    is_answer, answers = np.zeros(len(text), dtype=bool), form.answers_in(text)
+    if not answers and any(turn["role"] == "assistant" for turn in chat.turns):
+        raise UserError(f"{chat.where}: no answer follows a user's turn, so --assistant-only finds nothing to learn.")
+    for start, stop in answers:
+        is_answer[start:stop] = True
+    pieces = []
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = text[start : start + _PIECE_CHARACTERS]
+        encoded = tokenizer(piece, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+        # A token's last character decides, since its first may be a space that belongs to the template.
+        lasts = [start + max(first, stop - 1) for first, stop in encoded.offset_mapping]
+        pieces.append(ignoring(np.array(encoded.input_ids), ~is_answer.take(lasts, mode="clip")))
+    return pieces
+
+
+def ignoring(ids: Tokens, which: NDArray[np.bool_]) -> Tokens:
+    return (ids + IGNORED * which).astype(np.int32)
 
 
 def _each(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uptrain.engine.state import Saves
 from uptrain.engine.trainer import Trainer
-from uptrain.errors import Terminated, UserError
+from uptrain.errors import Terminated, TextUnavailable, UserError
 from uptrain.report.metrics import Metrics, append_metrics, read_metrics, rewind_metrics
 from uptrain.runtime.launch import gathered, noting_signals
 from uptrain.runtime.progress import log, progress_bar
@@ -20,42 +20,62 @@ class Diverged(UserError):
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, work: Path, track: Callable[[Metrics], None], title: str = "Training") -> None:
-        self.title = title
+    def __init__(
+        self,
+        trainer: Trainer,
+        work: Path,
+        track: Callable[[Metrics], None],
+        title: str = "Training",
+        has_text: Callable[[int], bool] = lambda done: True,
+    ) -> None:
+        """`has_text` says whether the next step's text has arrived, or raises `TextUnavailable`."""
+        self.title, self.has_text = title, has_text
         self.trainer, self.work, self.track = trainer, work, track
         self.schedule, self.method, self.launch = trainer.schedule, trainer.method, trainer.launch
         self.saves = Saves(work, self.launch)
-        self.skipped = 0
+        self.skipped = self.saved = 0
 
     def run(self) -> None:
         schedule = self.schedule
-        done = self.saves.restore(self.trainer.state)
+        done = self.saved = self.saves.restore(self.trainer.state)
         if self.launch.is_main:
             rewind_metrics(self.work, done)
         reached = self.launch.from_main((read_metrics(self.work) or [{}])[-1]) if done else self._start()
-        if self._is_close_enough(reached):
+        if self.is_close_enough(reached):
             return
         with (
             noting_signals() as signals,
             progress_bar(self.title, schedule.tokens, "tokens", done * schedule.batch_tokens) as bar,
         ):
             for step in range(done + 1, schedule.steps + 1):
+                self._wait_for_text(step - 1, signals)
                 metrics = self._step(step)
                 bar.set_postfix(loss=metrics.get("loss"), refresh=False)
                 bar.update(schedule.batch_tokens)
-                is_last = self._is_close_enough(metrics) or step == schedule.steps
+                is_last = self.is_close_enough(metrics) or step == schedule.steps
                 # The processes get the signal at different moments, and have to stop at the same step.
                 stopping = self.launch.anywhere(bool(signals))
                 # The last is saved too, so that a failure to write the result loses nothing.
                 if stopping or is_last or (step % self.method.save_every == 0 and not self.skipped):
                     self._save(step)
                 self.track(metrics)  # After the save, since the signal may have ended W&B's own process.
-                if stopping and signal.SIGINT in signals:
-                    raise KeyboardInterrupt
                 if stopping:
-                    raise Terminated(f"Stopped by SIGTERM. Step {step} is saved, and the same command resumes from it.")
+                    raise _stopped(signals, step)
                 if is_last:
                     break
+
+    def _wait_for_text(self, done: int, signals: list[int]) -> None:
+        """Neither an outage nor a signal that comes during one may cost the steps that are done."""
+        while True:
+            try:
+                if self.has_text(done):
+                    return
+            except TextUnavailable as error:
+                self._save(done)
+                raise UserError(f"{error} {_resumes_from(done)}") from error
+            if self.launch.anywhere(bool(signals)):
+                self._save(done)
+                raise _stopped(signals, done)
 
     def _start(self) -> Metrics:
         metrics = self._recorded(0, self._validate(0))
@@ -85,18 +105,29 @@ class Loop:
             append_metrics(self.work, metrics)
         return metrics
 
-    def _is_close_enough(self, metrics: Metrics) -> bool:
+    def is_close_enough(self, metrics: Metrics) -> bool:
         is_close = metrics.get("held_out_kl", math.inf) <= (self.method.target_kl or -math.inf)
         return is_close and not metrics.get("lost_first_tokens")
 
     def _save(self, step: int) -> None:
+        if step == self.saved:
+            return
         optimizer = self.trainer.optimizer
         # A finite gradient can still give a step that overflows, which only the next loss would show.
         if not all(gathered(weight.detach().sum()).isfinite() for weight in optimizer.weights.values()):
             raise _diverged("update", step)
         self.saves.save(step, self.trainer.state(step))
+        self.saved = step
         if self.launch.is_main:
             self.trainer.corpus.discard_before(self.saves.oldest())
+
+
+def _stopped(signals: list[int], step: int) -> BaseException:
+    return KeyboardInterrupt() if signal.SIGINT in signals else Terminated(f"Stopped by SIGTERM. {_resumes_from(step)}")
+
+
+def _resumes_from(step: int) -> str:
+    return f"Step {step} is saved, and the same command resumes from it."
 
 
 def _diverged(what: str, step: int) -> UserError:

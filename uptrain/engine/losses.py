@@ -70,8 +70,9 @@ def divergence(log_probabilities: Tensor, teacher_log_probabilities: Tensor) -> 
 
 
 def token_weights(batch: Batch) -> Tensor:
-    answers = torch.zeros_like(batch.labels, dtype=torch.bool) if isinstance(batch, Corrupted) else batch.answers
-    return torch.where(answers, float(ANSWER_WEIGHT), 1.0)
+    if isinstance(batch, Corrupted):
+        return torch.ones_like(batch.labels, dtype=torch.float32)
+    return torch.where(batch.answers, float(ANSWER_WEIGHT), 1.0).masked_fill(batch.ignored, 0)
 
 
 def summed_loss(student: Predictions, teacher: Predictions | None, labels: Tensor, weights: Tensor) -> Tensor:

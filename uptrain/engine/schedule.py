@@ -8,6 +8,9 @@ from uptrain.settings import TrainSettings
 
 _WARM_UP_SHARE = 0.1
 _SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
+_LONGEST_DEFAULT_SEQUENCE = 2048
+# A batch grows to hold a chat, but not until a small budget has fewer steps than this.
+_FEWEST_STEPS_FOR_CHATS = 16
 _USUAL_VALIDATIONS = 50
 _FEWEST_TOKENS_UNVALIDATED, _MOST_TOKENS_UNVALIDATED = 2**14, 2**22
 
@@ -19,14 +22,17 @@ class Schedule:
     steps: int
 
     @classmethod
-    def of(cls, settings: TrainSettings, context: int) -> "Schedule":
-        """Defaults depend on the budget alone, so that a run can resume on any number of processes."""
+    def of(cls, settings: TrainSettings, context: int, chat_tokens: int = 0) -> "Schedule":
+        """Defaults depend on the budget and the chats alone, so that a run can resume on any number of processes."""
         # Small budgets need many small steps; large ones need batches that fill many GPUs.
         usual_batch = min(
             _LARGEST_DEFAULT_BATCH, max(_SMALLEST_DEFAULT_BATCH, 2 ** int(math.log2(4 * math.sqrt(settings.budget))))
         )
         batch = settings.batch_tokens or usual_batch
-        seq_len = settings.seq_len or min(context, batch, 2048, max(256, min(512, batch // 4), batch // 8))
+        for_prose = min(batch, max(256, min(512, batch // 4), batch // 8))
+        room = settings.batch_tokens or max(batch, settings.budget // _FEWEST_STEPS_FOR_CHATS)
+        for_chats = min(2 ** (chat_tokens - 1).bit_length(), 2 ** int(math.log2(room))) if chat_tokens else 0
+        seq_len = settings.seq_len or min(context, _LONGEST_DEFAULT_SEQUENCE, max(for_prose, for_chats))
         if seq_len > context:
             raise UserError(f"--seq-len {seq_len} is more than the model's context of {context} tokens.")
         if settings.seq_len and settings.batch_tokens and settings.batch_tokens % seq_len:

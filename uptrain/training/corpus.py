@@ -1,12 +1,14 @@
 """The tokens that a run trains on, and those it holds out."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.blockwise import BlockwiseModel
@@ -15,11 +17,14 @@ from uptrain.checkpoint.reader import Checkpoint, hosted
 from uptrain.data import parts
 from uptrain.data.curriculum import Curriculum
 from uptrain.data.exercises import write_exercises
+from uptrain.data.faults import OnFault
 from uptrain.data.generated import generate_documents, require_writer
 from uptrain.data.mixture import Mixture
 from uptrain.data.packed import Packed
 from uptrain.data.parts import Cursor, Parts, write_part
-from uptrain.data.sources import documents
+from uptrain.data.reading import Reading
+from uptrain.data.records import Document
+from uptrain.data.sources import documents, is_local
 from uptrain.data.spans import Batch, SpanCorruption
 from uptrain.data.store import TokenStore, write_store
 from uptrain.data.tokens import HELD_OUT_TOKENS, Split, Tokens, hold_out, take, tokenised, without
@@ -27,8 +32,10 @@ from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.runtime.folders import is_occupied, staged, work_folder_of
 from uptrain.runtime.hardware import best_device, inference_dtype
+from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log, progress_bar
 from uptrain.settings import SELF
+from uptrain.training.together import by_main
 
 # The first, the one that the oldest save needs, the one in use and the one being written.
 _PARTS_ON_DISK = 4
@@ -49,16 +56,23 @@ class Corpus:
         corruption: SpanCorruption | None = None,
         opening: Sequence[int] = (),
         curriculum: Curriculum | None = None,
+        readings: Sequence[Reading] = (),
+        launch: Launch | None = None,
+        before_discarding: Callable[[], None] = lambda: None,
     ) -> None:
         """`opening` is the BOS token, if the model expects one."""
-        self._opening = list(opening)
+        self._opening, self._readings = list(opening), _for_each_source(readings, mixture)
+        self._launch, self._before_discarding = launch or Launch(torch.device("cpu")), before_discarding
         self._curriculum = curriculum
         self._exercises = np.zeros((0, schedule.seq_len), np.int32)
         if (folder / EXERCISES).exists():
             self._exercises = TokenStore(folder / EXERCISES).ids.reshape(-1, schedule.seq_len)
         self.mixture, self.schedule, self._corruption = mixture, schedule, corruption
         counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
-        self._sources = [Parts(folder / f"source-{n}", count, schedule.seq_len, seed) for n, count in enumerate(counts)]
+        self._sources = [
+            Parts(folder / f"source-{number}", count, schedule.seq_len, seed, bool(reading.chat_tokens), opening)
+            for number, (count, reading) in enumerate(zip(counts, self._readings, strict=True))
+        ]
         self.held_out = [
             self._as_task([sequence])
             for source, tokens in zip(self._sources, mixture.counts(HELD_OUT_TOKENS), strict=True)
@@ -69,27 +83,42 @@ class Corpus:
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(source.first.fingerprint for source in self._sources).encode()).hexdigest()
 
-    def prepare(self, step: int) -> None:
-        """Every process calls this before reading a step's sequences, so that all wait for streamed data alike."""
+    def is_ready(self, step: int) -> bool:
+        """Whether a step's text has come, after a moment's wait. All processes ask, and get one answer or error."""
         for source, start, stop in zip(self._sources, self._counts(step), self._counts(step + 1), strict=True):
-            source.prepare(range(start, stop))
+            if part := source.awaited(range(start, stop)):
+                if not by_main(self._launch, partial(source.is_written, part)):
+                    return False
+                self._launch.wait_for(part)
+            source.open(range(start, stop))
+        return True
+
+    def prepare(self, step: int) -> None:
+        while not self.is_ready(step):
+            pass
 
     def batch(self, sequences: Iterable[int]) -> Batch:
         return self._as_task([self._sequence(number) for number in sequences])
 
     def discard_before(self, step: int) -> None:
+        self._before_discarding()
         for source, count in zip(self._sources, self._counts(step), strict=True):
             source.discard_before(count)
 
     @contextmanager
-    def streaming(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
+    def streaming(self, tokenizer: PreTrainedTokenizerBase, assistant_only: bool = False) -> Iterator[None]:
         """Tokenise the sources that are too large to store in this process, as training goes."""
-        streamed = {data: each for data, each in zip(self.mixture.sources, self._sources, strict=True) if each.streams}
-        barred = _barred(_splits(self.mixture, tokenizer)) if streamed else set()
+        streams = any(source.streams for source in self._sources)
+        barred = _barred(_splits(self.mixture, self._readings, tokenizer, assistant_only)) if streams else set()
+
+        def tokenise(own: PreTrainedTokenizerBase, stream: Iterator[Document], on_fault: OnFault) -> Iterator[Tokens]:
+            return without(barred, tokenised(stream, own, on_fault, assistant_only))
+
         with ExitStack() as stack:
-            for data, source in streamed.items():
-                log.info("%s is too large to store, so it is tokenised as training goes.", data)
-                stack.enter_context(source.writing(data, deepcopy(tokenizer), barred))
+            for data, reading, source in zip(self.mixture.sources, self._readings, self._sources, strict=True):
+                if source.streams:
+                    log.info("%s is too large to store, so it is tokenised as training goes.", data)
+                    stack.enter_context(source.writing(data, reading, partial(tokenise, deepcopy(tokenizer))))
             yield
 
     def _as_task(self, sequences: list[Packed]) -> Batch:
@@ -115,7 +144,7 @@ def require_readable(mixture: Mixture, schedule: Schedule, config: PreTrainedCon
     for data, tokens in zip(mixture.sources, mixture.counts(schedule.tokens), strict=True):
         if data == SELF:
             require_writer(config, 0 if is_written else tokens)
-        else:
+        elif is_local(data) or not is_written:  # Tokens that are stored need no hub.
             documents(data)
 
 
@@ -132,9 +161,12 @@ def write_corpus(
     tokenizer: PreTrainedTokenizerBase,
     source: Checkpoint | None,
     curriculum: Curriculum | None = None,
+    readings: Sequence[Reading] = (),
+    assistant_only: bool = False,
 ) -> None:
     """Read no further into the data than the budget reaches."""
-    splits = _splits(mixture, tokenizer)
+    readings = _for_each_source(readings, mixture)
+    splits = _splits(mixture, readings, tokenizer, assistant_only)
     counts = mixture.counts(schedule.steps * schedule.sequences_per_step)
     with staged(folder, folder.parent) as staging:
         for number, (data, count) in enumerate(zip(mixture.sources, counts, strict=True)):
@@ -142,7 +174,7 @@ def write_corpus(
             own.mkdir()
             if data == SELF:
                 assert source
-                _write_generated(own, source, tokenizer, needed, schedule.seq_len, seed)
+                _write_generated(own, source, tokenizer, needed, schedule.seq_len, seed, assistant_only)
                 continue
             cursor, split = splits[data]
             wanted = min(needed, parts.PART_TOKENS)
@@ -150,7 +182,12 @@ def write_corpus(
             write_part(own, 0, _with_progress(without(_barred(splits), split.rest), wanted), cursor)
             if not (own / "part-0/tokens.bin").stat().st_size:
                 raise UserError(f"All of {data} is in what another source holds out. Leave it out of the mixture.")
-            if (available := len(TokenStore(own / "part-0"))) < wanted:
+            store = TokenStore(own / "part-0")
+            if readings[number].chat_tokens:
+                _warn_of_cut_chats(data, store, schedule.seq_len)
+            if assistant_only and not store.ignores_some:
+                log.warning("%s has no chats, so all of its tokens are trained on, despite --assistant-only.", data)
+            if (available := len(store)) < wanted:
                 log.warning(
                     "%s has %s tokens to train on, so the budget repeats them %.1f times.",
                     *(data, f"{available:,}", needed / available),
@@ -163,9 +200,28 @@ def write_corpus(
                 )
 
 
-def _splits(mixture: Mixture, tokenizer: PreTrainedTokenizerBase) -> dict[str, tuple[Cursor, Split]]:
-    cursors = [Cursor(data) for data in mixture.sources if data != SELF]
-    return {each.data: (each, hold_out(tokenised(each.to_the_end(), tokenizer), each.data)) for each in cursors}
+def _for_each_source(readings: Sequence[Reading], mixture: Mixture) -> Sequence[Reading]:
+    return readings or [Reading()] * len(mixture.sources)
+
+
+def _warn_of_cut_chats(data: str, store: TokenStore, length: int) -> None:
+    lengths = np.diff(store.document_starts, append=len(store))
+    if cut := int((lengths > length).sum()):
+        log.warning(
+            "%s of the %s chats read from %s are longer than a sequence of %s tokens, so their ends are trained on "
+            "without their beginnings. The longest has %s. A larger --seq-len keeps more of them whole.",
+            *(f"{cut:,}", f"{len(lengths):,}", data, f"{length:,}", f"{lengths.max():,}"),
+        )
+
+
+def _splits(
+    mixture: Mixture, readings: Sequence[Reading], tokenizer: PreTrainedTokenizerBase, assistant_only: bool
+) -> dict[str, tuple[Cursor, Split]]:
+    cursors = [Cursor(data, reading) for data, reading in zip(mixture.sources, readings, strict=True) if data != SELF]
+    return {
+        each.data: (each, hold_out(tokenised(each.to_the_end(), tokenizer, assistant_only=assistant_only), each.data))
+        for each in cursors
+    }
 
 
 def _barred(splits: dict[str, tuple[Cursor, Split]]) -> set[bytes]:
@@ -174,13 +230,19 @@ def _barred(splits: dict[str, tuple[Cursor, Split]]) -> set[bytes]:
 
 
 def _write_generated(
-    folder: Path, source: Checkpoint, tokenizer: PreTrainedTokenizerBase, tokens: int, length: int, seed: int
+    folder: Path,
+    source: Checkpoint,
+    tokenizer: PreTrainedTokenizerBase,
+    tokens: int,
+    length: int,
+    seed: int,
+    assistant_only: bool,
 ) -> None:
     device = best_device()
     writer = load_model(source, inference_dtype(source.dtype, device), device)
-    held_out_tokens = min(HELD_OUT_TOKENS, tokens // 16 + length)
-    write_store(folder / "held-out", generate_documents(writer, tokenizer, held_out_tokens, length, "held out", seed))
-    write_part(folder, 0, generate_documents(writer, tokenizer, tokens, length, "training", seed), None)
+    written = partial(generate_documents, writer, tokenizer, length=length, seed=seed, assistant_only=assistant_only)
+    write_store(folder / "held-out", written(min(HELD_OUT_TOKENS, tokens // 16 + length), purpose="held out"))
+    write_part(folder, 0, written(tokens, purpose="training"), None)
 
 
 def _sequences_of(store: TokenStore, tokens: int, length: int) -> list[Packed]:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -20,6 +19,7 @@ from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
 from uptrain.checkpoint.origin import as_source, find_source, handed_on
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint
 from uptrain.checkpoint.writer import write_checkpoint
+from uptrain.data.chats import ChatForm
 from uptrain.data.curriculum import Curriculum
 from uptrain.data.identity import with_present_identities
 from uptrain.data.mixture import Mixture
@@ -33,7 +33,7 @@ from uptrain.engine.state import claim_work_folder, saves_still_to_fit
 from uptrain.engine.trainer import Trainer
 from uptrain.engine.weights import trained_tensors
 from uptrain.errors import UserError
-from uptrain.report.metrics import METRICS, read_metrics
+from uptrain.report.metrics import METRICS, Metrics, read_metrics
 from uptrain.report.tracking import log_step, require_login, tracked_run
 from uptrain.runtime.folders import (
     differences,
@@ -53,6 +53,8 @@ from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, writ
 from uptrain.training.drilling import reach_of_drills, share_of_drills
 from uptrain.training.setup import trainer_for
 from uptrain.training.stores import Stores
+from uptrain.training.survey import readings_in, surveyed
+from uptrain.training.together import by_main
 
 
 @dataclass(frozen=True)
@@ -76,15 +78,18 @@ class Training:
         )
 
 
-def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> Schedule:
-    """Fail now for anything but the model that would fail later. Returns the schedule."""
+def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> None:
+    """Fail now for anything but the model that would fail later."""
+    if os.environ.get("RANK", "0") == "0":
+        require_login(settings.wandb_project)
+    _check_text(settings, config)
+
+
+def _check_text(settings: TrainSettings, config: PreTrainedConfig) -> None:
     schedule = Schedule.of(settings, context_of(config))
     share_of_drills(settings, config)
     reach_of_drills(settings, config)
-    if os.environ.get("RANK", "0") == "0":
-        require_login(settings.wandb_project)
     require_readable(Mixture.of(settings.data), schedule, config, settings.out)
-    return schedule
 
 
 def train(settings: TrainSettings, checked: bool = False) -> Training | None:
@@ -111,17 +116,11 @@ def is_finished(settings: TrainSettings) -> bool:
     return _Job(settings, join_processes(), checked=True).finished() is not None
 
 
-class _NotedCorpus(Corpus):
-    stores: Stores
-
-    def discard_before(self, step: int) -> None:
-        self.stores.note_text()
-        super().discard_before(step)
-
-
 class _Job:
     def __init__(self, settings: TrainSettings, launch: Launch, checked: bool) -> None:
         self.settings, self.launch, self.work = settings, launch, work_folder_of(settings.out)
+        if not checked:  # Before any weights are fetched.
+            by_main(launch, partial(require_login, settings.wandb_project))
         location = locate(settings.model)
         self.earlier = read_manifest(location.folder)
         self.student = open_checkpoint(location)
@@ -132,12 +131,20 @@ class _Job:
         units_of(self.student.config)
         self.seen_before = Seen.by(location.folder)
         self.tokenizer = load_tokenizer(self.student)
+        if settings.assistant_only and not ChatForm.of(self.tokenizer):
+            raise UserError(f"--assistant-only needs a chat template that marks turns, and {settings.model} has none.")
         self.mixture = Mixture.of(settings.data)
         self.stores = Stores(self.work, self.mixture, self.tokenizer)
         self.source = self._source() if settings.loss == "distill" or SELF in self.mixture.sources else None
         config = self.student.config
-        self.schedule = Schedule.of(settings, context_of(config)) if checked else check_inputs(settings, config)
-        drills = None if not settings.drills and self._began_before_drills() else share_of_drills(settings, config)
+        if not checked:
+            by_main(launch, partial(_check_text, settings, config))
+        begun = by_main(launch, self._record_of_begun_run)
+        survey = begun.get("survey") if begun else by_main(launch, partial(surveyed, self.mixture, self.tokenizer))
+        self.readings = readings_in(survey, self.mixture)
+        self.schedule = Schedule.of(settings, context_of(config), max(each.chat_tokens for each in self.readings))
+        began_before_drills = begun and begun.get("drills") is None  # A run of release 0.1.0 goes on as it began.
+        drills = None if began_before_drills and not settings.drills else share_of_drills(settings, config)
         reach = reach_of_drills(settings, config, self.earlier)
         self.curriculum = Curriculum(self.tokenizer, drills, reach, settings.seed) if drills else None
         self.identity: dict[str, Any] = asdict(self.schedule) | {
@@ -145,6 +152,8 @@ class _Job:
             "teacher": self.source and self.source.fingerprint,
             "data": self.mixture.identity(),
             "mixture": list(self.mixture.weights.values()) if len(self.mixture.sources) > 1 else None,
+            "survey": survey,
+            "assistant_only": settings.assistant_only or None,
             "weights": settings.trained_weights,
             "lora_rank": settings.lora_rank if settings.weights == "lora" else None,
             "drills": drills,
@@ -170,31 +179,34 @@ class _Job:
                 self.stores.set_aside_if_damaged()
             self.launch.wait_for(self.work)
             corpus = self._corpus()
+            streaming = locked.enter_context(ExitStack())
+            if self.launch.is_main:  # Before the models are loaded, since it may find that the hub is away.
+                streaming.enter_context(corpus.streaming(self.tokenizer, self.settings.assistant_only))
             teacher = hosted(self.source) if self.source and self.settings.loss == "distill" else None
             trainer = trainer_for(self.settings, self.student, teacher, corpus, bool(self.curriculum), self.launch)
             if not self.launch.is_main:
-                Loop(trainer, self.work, lambda metrics: None).run()
+                Loop(trainer, self.work, lambda metrics: None, has_text=corpus.is_ready).run()
                 deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
                 return None
             self._require_room_to_save(trainer)
             lineage = self.earlier.lineage if self.earlier else None
-            tracking = tracked_run("train", self.work, self._settings_without_paths(), lineage)
-            with corpus.streaming(self.tokenizer), tracking as run:
-                Loop(trainer, self.work, partial(log_step, run)).run()
-            warn_of_lost_first_tokens(read_metrics(self.work)[-1])
-            if target := self.settings.target_kl:
-                if read_metrics(self.work)[-1]["held_out_kl"] <= target:
-                    log.info("That meets --target-kl, so training stops here.")
-                else:
-                    log.warning("The budget ran out before the held-out KL fell to %g.", target)
-            return self._export(trainer, corpus)
+            with streaming, tracked_run("train", self.work, self._settings_without_paths(), lineage) as run:
+                loop = Loop(trainer, self.work, partial(log_step, run), has_text=corpus.is_ready)
+                loop.run()
+            metrics = read_metrics(self.work)
+            warn_of_lost_first_tokens(metrics[-1])
+            if loop.is_close_enough(metrics[-1]):
+                log.info("That meets --target-kl, so training stops here.")
+            elif target := self.settings.target_kl:
+                log.warning("The budget ran out before the held-out KL fell to %g with no first token lost.", target)
+            return self._export(trainer, corpus, _results(metrics[0], metrics[-1]))
 
-    def _began_before_drills(self) -> bool:
-        """A run of release 0.1.0 goes on as it began."""
+    def _record_of_begun_run(self) -> dict[str, Any] | None:
+        """What the steps that are saved, or the result that is written, were made with."""
         if any(self.work.glob("step-*")) and (record := self.work / "run.json").exists():
-            return read_json_object(record).get("drills") is None
+            return read_json_object(record)
         manifest = read_manifest(self.settings.out)
-        return bool(manifest and manifest.stages[-1].settings.get("drills") is None)
+        return manifest.stages[-1].settings if manifest else None
 
     def _upgraded(self, record: str) -> str:
         return with_present_identities(record, self.mixture.sources, filter(None, [self.student, self.source]))
@@ -232,21 +244,22 @@ class _Job:
         folder, seed = self.work / "corpus", self.settings.seed
         if self.launch.is_main and not folder.exists():
             require_disk_space(self.work, self.student.size + corpus_bytes(self.mixture, self.schedule))
-            self.stores.write(
-                lambda new: write_corpus(
-                    new, self.mixture, self.schedule, seed, self.tokenizer, self.source, self.curriculum
-                )
-            )
-        # Writing `self` can take longer than the processes would wait at a barrier.
-        while not folder.exists():
-            time.sleep(0.2)
+            text = self.mixture, self.schedule, seed, self.tokenizer, self.source, self.curriculum, self.readings
+            self.stores.write(lambda new: write_corpus(new, *text, self.settings.assistant_only))
+        self.launch.wait_for(folder)
         config = self.student.config
-        corruption = SpanCorruption(self.tokenizer, config) if config.is_encoder_decoder else None
-        corpus = _NotedCorpus(
-            folder, self.mixture, self.schedule, seed, corruption, opening_ids(self.tokenizer), self.curriculum
+        return Corpus(
+            folder,
+            self.mixture,
+            self.schedule,
+            seed,
+            corruption=SpanCorruption(self.tokenizer, config) if config.is_encoder_decoder else None,
+            opening=opening_ids(self.tokenizer),
+            curriculum=self.curriculum,
+            readings=self.readings,
+            launch=self.launch,
+            before_discarding=self.stores.note_text,
         )
-        corpus.stores = self.stores
-        return corpus
 
     def _require_room_to_save(self, trainer: Trainer) -> None:
         saves_moments = self.schedule.steps > self.settings.save_every or bool(self.settings.target_kl)
@@ -254,13 +267,13 @@ class _Job:
         saves = min(saves_still_to_fit(self.work), -(-self.schedule.steps // self.settings.save_every))
         require_disk_space(self.work, size * saves + self.student.size)
 
-    def _export(self, trainer: Trainer, corpus: Corpus) -> Manifest:
+    def _export(self, trainer: Trainer, corpus: Corpus, results: dict[str, Any]) -> Manifest:
         stage = Stage(
             command="train",
             settings=self.identity,
             data=self.identity["data"],
             data_fingerprint=corpus.fingerprint,
-            results=_results(self.work),
+            results=results,
         )
         earlier, student = self.earlier, self.student
         if earlier and not self.source:
@@ -277,9 +290,7 @@ class _Job:
         return manifest
 
 
-def _results(work: Path) -> dict[str, Any]:
-    metrics = read_metrics(work)
-    first, last = metrics[0], metrics[-1]
+def _results(first: Metrics, last: Metrics) -> dict[str, Any]:
     perplexity = {"before": first["held_out_perplexity"], "after": last["held_out_perplexity"]}
     lost = {"before": first.get("lost_first_tokens", 0), "after": last.get("lost_first_tokens", 0)}
     return {"tokens": last["tokens"], "held_out_perplexity": perplexity, "lost_first_tokens": lost}

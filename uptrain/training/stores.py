@@ -8,6 +8,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from uptrain.data.mixture import Mixture
+from uptrain.data.parts import number_of
 from uptrain.data.seen import Hasher, Seen
 from uptrain.data.store import TokenStore, is_intact
 from uptrain.errors import UserError
@@ -32,7 +33,7 @@ class Stores:
         for source in self.folder.glob("source-*"):
             later = _later_parts(source)
             if damaged := next((part for part in later if not is_intact(part)), None):
-                if damaged == later[0] and _number_of(damaged) > 1:
+                if damaged == later[0] and number_of(damaged) > 1:
                     raise UserError(
                         f"The tokens in {damaged} are damaged, and the place in the data where they began is no "
                         f"longer known. Restore them, or remove {self.folder.parent} to start again."
@@ -73,8 +74,4 @@ class Stores:
 
 
 def _later_parts(source: Path) -> list[Path]:
-    return sorted(filter(_number_of, source.glob("part-*")), key=_number_of)
-
-
-def _number_of(part: Path) -> int:
-    return int(part.name.removeprefix("part-"))
+    return sorted(filter(number_of, source.glob("part-*")), key=number_of)
