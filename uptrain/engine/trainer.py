@@ -87,7 +87,7 @@ class Trainer:
             sum((batch.labels != NO_LABEL).sum() for batch, counts in batches if counts),
             sum(self.flops.of(batch) for batch, counts in batches if counts),
         )
-        tokens = predicted if self.pair.teacher else max(1.0, labelled)
+        tokens = max(1.0, predicted if self.pair.teacher else labelled)
         self._guard_first_tokens(step)
         (loss,) = launch.summed(self._accumulate([(batch, counts / tokens) for batch, counts in batches]))
         norm = self.optimizer.clip()

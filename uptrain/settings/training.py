@@ -42,6 +42,8 @@ class TrainSettings(Tracked):
     """Stop early, once the held-out KL divergence from the source is this low, in nats a token."""
     loss: Literal["distill", "ce"] = "distill"
     """distill learns from the source model's logits; ce is the paper's continued pre-training."""
+    assistant_only: bool = False
+    """In chats, take the loss on the assistant's turns alone. Plain text and drills are trained on in full."""
     weights: Weights | None = None
     """What trains: all, blocks (all but the embeddings), attention or lora (default: blocks, or all with ce)."""
     drills: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=0.9)] | None = None
@@ -53,7 +55,7 @@ class TrainSettings(Tracked):
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
     seq_len: Annotated[SequenceTokens, Field(ge=2)] | None = None
-    """Tokens per training sequence (default: from the budget, 256 to 2048)."""
+    """Tokens per training sequence (default: 256 to 2048, from the budget and the length of any chats)."""
     batch_tokens: BatchTokens | None = None
     """Tokens per optimiser step, over all processes (default: from the budget)."""
     micro_batch_tokens: BatchTokens = 4096
