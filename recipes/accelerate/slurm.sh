@@ -16,7 +16,8 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 
 # The inner shell runs on each node, which is the only place where its number is known.
-srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+# One node that fails ends the job, where the others would wait for it.
+srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --config_file recipes/accelerate/hybrid.yaml \
     --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * gpus))" \
     --parallelism_config_dp_replicate_size "$SLURM_NNODES" --parallelism_config_dp_shard_size "$gpus" \

@@ -1,4 +1,5 @@
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from uptrain.engine.loading import load_pair
 from uptrain.engine.losses import Predictions
 from uptrain.engine.method import Method
 from uptrain.engine.precision import rounding_cost
-from uptrain.engine.speed import Flops
+from uptrain.engine.speed import Flops, compile_blocks
 from uptrain.engine.streaming import reading_again
 from uptrain.runtime.launch import Launch
 
@@ -74,6 +75,40 @@ def test_mixed_precision_keeps_float32_masters_and_nearly_the_same_gradient(fami
         assert {weight.dtype for weight in trained} == {torch.float32}
         gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(pair(BATCH), trained)]))
     assert 0 < (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("weights", ["all", "attention"])
+@pytest.mark.parametrize("family", ["olmoe", "qwen2_moe"])
+def test_experts_multiply_in_bfloat16_and_frozen_ones_are_held_once(family, weights, tmp_path, monkeypatch):
+    source = tiny.save(tiny.model(family, num_experts_per_tok=3).bfloat16(), tmp_path / "source")
+    converted, real, used, gradients = grouped(source, 2), torch.nn.functional.grouped_mm, {}, []
+
+    def grouped_mm(inputs, weight, **options):
+        used.setdefault(pair.dtype, set()).add(weight.dtype)
+        return real(inputs, weight, **options)
+
+    monkeypatch.setattr("torch.nn.functional.grouped_mm", grouped_mm)
+    for dtype in (torch.float32, torch.bfloat16):
+        pair = pair_of(converted, source, weights, dtype)
+        trained = [weight for weight in pair.parameters() if weight.requires_grad]
+        gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(pair(BATCH), trained)]))
+        assert used[dtype] == {dtype}
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+    ours, theirs = (model.model.layers[0].mlp.experts.down_proj for model in (pair.student, pair.teacher))
+    assert theirs.dtype == torch.bfloat16 and (ours is theirs) == (weights == "attention")
+
+
+def test_batches_of_several_sizes_stay_compiled(source, converted, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    pair = pair_of(converted, source, "blocks")
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=8, fail_on_recompile_limit_hit=True):
+        compile_blocks(pair)
+        for length in (40, 20):
+            pair(Packed.document(IDS[:length]))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            found = pair(batch := Packed.joined([Packed.document(IDS[:7]), Packed.document(IDS[:23])]))
+    torch.testing.assert_close(found.detach(), pair.measured(batch, None))
 
 
 def test_a_model_with_huge_attention_scores_is_found_to_need_float32(tmp_path):

@@ -3,22 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig
+from torch.profiler import ProfilerActivity, profile
 
 from tests import launches, tiny
 from tests.conversions import grouped
 from tests.training.runs import column, interrupt, run
 from uptrain.data.store import TokenStore, write_store
-from uptrain.engine.attention import best_attention, kernel_name
+from uptrain.engine.attention import best_attention
 from uptrain.engine.losses import Predictions
 from uptrain.runtime.hardware import best_device
 
 DEVICE = best_device()
-
-
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_grouped_heads_run_on_a_flash_kernel(head_dim):
-    assert "flash" in kernel_name(DEVICE, torch.bfloat16, LlamaConfig(num_key_value_heads=8, head_dim=head_dim))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "phi"])
@@ -30,7 +25,9 @@ def test_packed_documents_stay_apart_in_bfloat16(family, tmp_path):
     together = model(torch.from_numpy(np.concatenate(documents))[None].to(DEVICE)).logits[0].log_softmax(-1)
     model.config._attn_implementation = best_attention(DEVICE, torch.bfloat16, model.config)
     batch = TokenStore(tmp_path).packed([0], 60).to(DEVICE)
-    packed = Predictions.of(model, batch, torch.bfloat16).log_probabilities(slice(None))
+    with profile(activities=[ProfilerActivity.CPU]) as profiled:
+        packed = Predictions.of(model, batch, torch.bfloat16).log_probabilities(slice(None))
+    assert any("flash" in event.name.lower() for event in profiled.events())
     assert (packed - apart).abs().mean() < 0.1 * (together - apart).abs().mean()
 
 

@@ -1,5 +1,6 @@
 """Real launches through Accelerate, with the launcher configs that are shipped."""
 
+import re
 import time
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests import tiny
 from tests.conversions import grouped
-from tests.launches import ROUNDING, finish, launch, start, two
+from tests.launches import ROUNDING, finish, launch, start, two, with_config
 from tests.training.runs import column
 from uptrain.cli import main
 from uptrain.errors import UserError
@@ -47,10 +48,10 @@ def alone(*arguments, out="alone"):
     return Path(out)
 
 
-def assert_same_course(first, second):
+def assert_same_course(first, second, rounding=ROUNDING):
     assert column(first, "learning_rate") == column(second, "learning_rate")
     for name in ("loss", "gradient_norm", "held_out_loss"):
-        assert column(first, name) == pytest.approx(column(second, name), rel=ROUNDING)
+        assert column(first, name) == pytest.approx(column(second, name), rel=rounding)
     assert tiny.weights(first).keys() == tiny.weights(second).keys()
     assert (tiny.logits(first) - tiny.logits(second)).abs().mean() < 0.01
 
@@ -73,6 +74,39 @@ def test_two_machines_shard_lora_with_shared_frozen_weights_and_recomputation(op
     first, _ = map(finish, launchers)
     assert "FSDP2 in 2 shards" in first
     assert_same_course(Path("out"), alone(*options))
+
+
+COUNTING_EXCHANGES = """
+import os, sys
+from torch import distributed
+from uptrain.cli import main
+from uptrain.engine import first_tokens
+first_tokens._SINK_SIZE_OVER_USUAL, first_tokens._SHAKY = 0, 0.02
+real, between_copies = distributed.all_reduce, []
+def all_reduce(tensor, *arguments, **options):
+    between_copies.extend(filter(None, [options.get("group")]))
+    return real(tensor, *arguments, **options)
+distributed.all_reduce = all_reduce
+status = main(sys.argv[1:])
+print(f"{len(between_copies)} exchanges between copies")
+sys.exit(status)
+"""
+
+
+def test_two_copies_of_two_shards_give_the_losses_of_one_and_exchange_once_a_step(options, monkeypatch):
+    """11 sequences a step are 3 micro-batches, the last of them empty in one process. First tokens are guarded."""
+    options, steps = [*options, "--batch-tokens", "352", "--tokens", "1408", "--precision", "float32"], 4
+    Path("counting.py").write_text(COUNTING_EXCHANGES)
+    machines = [*with_config("hybrid", 4), "--num_machines", 1]
+    machines += ["--parallelism_config_dp_replicate_size", 2, "--parallelism_config_dp_shard_size", 2]
+    output = finish(launch(machines, "train", *options, "--out", "out", program=["counting.py"]))
+    assert "4 cpu processes with FSDP2 in 2 shards and 2 copies" in output
+    # Each block and the rest of the model exchange once for a step's batches. The guard reaches one or two blocks.
+    (exchanges,) = set(map(int, re.findall(r"(\d+) exchanges between copies", output)))
+    assert steps * (tiny.LAYERS + 1) < exchanges <= 2 * steps * (tiny.LAYERS + 1)
+    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02)):
+        monkeypatch.setattr(f"uptrain.engine.first_tokens.{name}", value)
+    assert_same_course(Path("out"), alone(*options), rounding=1e-4)
 
 
 def test_sigkill_in_the_second_epoch_resumes_to_identical_weights(options, sharded):

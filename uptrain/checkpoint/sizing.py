@@ -61,6 +61,7 @@ class Size:
     embedding_parameters: int
     expert_parameters: int
     active_expert_share: float
+    vocabulary: int
 
     @classmethod
     def of(cls, raw: dict[str, Any]) -> "Size":
@@ -88,6 +89,7 @@ class Size:
                 latent_attention_parameters(hidden, heads, *map(get, _LATENT_KEYS)),
                 (get("kv_lora_rank"), get("qk_rope_head_dim")),
             )
+            head_dim = get("v_head_dim")  # Its config's `head_dim` is only the rotating part.
         dense, experts = _mlp_parameters(get, layers, hidden)
         tied = get("tie_word_embeddings")
         embeddings = (
@@ -100,6 +102,7 @@ class Size:
             embedding_parameters=embeddings,
             expert_parameters=experts,
             active_expert_share=(get("num_experts_per_tok") or 1) / (dimension(get, "experts") or 1),
+            vocabulary=vocabulary,
         )
 
     @property
@@ -111,6 +114,17 @@ class Size:
         """To decode one token after this many. Every head reads a latent whole, as its key and again as its value."""
         widths = sum(self.latent) + self.latent[0] if self.latent else 2 * self.head_dim
         return 2 * self.heads * widths * self.cached_tokens(tokens)
+
+    def document_attention_flops(self, tokens: int) -> int:
+        """To run a document whole. A latent is then expanded to each head's keys and values."""
+        widths = 2 * self.head_dim + (self.latent[1] if self.latent else 0)
+        reaches = (min(tokens, window or tokens) for window in self.windows)
+        return 2 * self.heads * widths * sum(reach * tokens - reach * (reach - 1) // 2 for reach in reaches)
+
+    def forward_flops(self, length: int) -> float:
+        """For each token of a document of this length. The input embeddings are only looked up."""
+        blocks = self.parameters - self.embedding_parameters - self.idle_parameters(1)
+        return 2 * (blocks + self.vocabulary * self.hidden) + self.document_attention_flops(length) / length
 
     def cached_tokens(self, tokens: int) -> int:
         """Over all layers, in one request of this length."""
@@ -126,6 +140,11 @@ class Size:
     def idle_parameters(self, batch: int) -> float:
         """Those of the experts that no token of a decoding step is expected to use."""
         return self.expert_parameters * (1 - self.active_expert_share) ** batch
+
+
+def training_flops(student: Size, teacher: Size | None, length: int, recomputes: bool = False) -> float:
+    """For each token, when all weights train on documents of this length. Going back costs two passes forward."""
+    return (3 + recomputes) * student.forward_flops(length) + (teacher.forward_flops(length) if teacher else 0)
 
 
 def _describes_itself(raw: dict[str, Any]) -> bool:

@@ -1,15 +1,21 @@
 """Attention over packed documents.
 
-The flash-attn package takes the documents' boundaries. Without it, transformers' own `sdpa` would need a mask, and
-so repeat K and V and lose the flash kernel. One causal call for each document needs neither.
+transformers' own `sdpa` would need a mask, and so repeat K and V and lose the flash kernel. On a GPU, FlashAttention
+takes the documents' boundaries in one call. Elsewhere each document gets a causal call, which needs no mask either.
 """
 
-from itertools import groupby
+import inspect
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
@@ -17,10 +23,21 @@ from uptrain.checkpoint.attention import causal_attention
 from uptrain.checkpoint.config import Geometry
 from uptrain.runtime.hardware import WIDEST_FLASH_HEAD
 
-PACKED_ATTENTION = "uptrain_packed"
+# A name with "flash" in it would make transformers take its own path to the flash-attn package.
+PACKED_ATTENTION, VARLEN_ATTENTION = "uptrain_packed", "uptrain_varlen"
+PACKAGE_2, PACKAGE_3 = "uptrain_package_2", "uptrain_package_3"
 _MASKED_ATTENTION = "sdpa"
+_KERNEL_NAMES = {
+    PACKED_ATTENTION: "PyTorch's sdpa, in one call for each document",
+    VARLEN_ATTENTION: "PyTorch's FlashAttention, in one call for each batch",
+    PACKAGE_2: "the flash-attn package, version 2",
+    PACKAGE_3: "the flash-attn package, version 3",
+    _MASKED_ATTENTION: "PyTorch's sdpa with a mask, which the position bias needs",
+}
 # Not cuDNN, which builds a new kernel for every length of document.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# torch 2.11 takes grouped heads without being told, and has no such argument.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class _Documents:
@@ -29,6 +46,7 @@ class _Documents:
     def __init__(self, positions: Tensor) -> None:
         self.lengths, self._positions = document_lengths(positions), positions
         self._by_window: dict[int | None, list[int]] = {None: self.lengths}
+        self._boundaries: dict[int | None, Tensor] = {}
 
     def seen_through(self, window: int | None) -> list[int]:
         """A kernel's window counts tokens, so a jump in the positions that is as long has to be a boundary."""
@@ -36,6 +54,13 @@ class _Documents:
             gaps = self._positions.diff(prepend=self._positions[:1])
             self._by_window[window] = document_lengths(self._positions.masked_fill(gaps >= (window or 0), 0))
         return self._by_window[window]
+
+    def boundaries(self, window: int | None) -> Tensor:
+        """Kept for the other layers, since each copy to a GPU waits for its queue to empty."""
+        if window not in self._boundaries:
+            ends = list(accumulate(self.seen_through(window), initial=0))
+            self._boundaries[window] = self._positions.new_tensor(ends, dtype=torch.int32)
+        return self._boundaries[window]
 
 
 def document_lengths(positions: Tensor) -> list[int]:
@@ -47,67 +72,90 @@ def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedC
     """Its name for transformers."""
     if config.is_encoder_decoder:
         return _MASKED_ATTENTION
-    if config.model_type == "granite_swa":  # Few builds of the flash-attn package know sinks.
+    has_sinks, is_wide = config.model_type == "granite_swa", Geometry.of(config).head_dim > WIDEST_FLASH_HEAD
+    if device.type != "cuda" or dtype != torch.bfloat16 or has_sinks or is_wide:
         return PACKED_ATTENTION
-    if device.type == "cuda" and dtype == torch.bfloat16 and Geometry.of(config).head_dim <= WIDEST_FLASH_HEAD:
-        if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
-            return "flash_attention_3"
-        if is_flash_attn_2_available():
-            return "flash_attention_2"
-    return PACKED_ATTENTION
+    if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
+        return PACKAGE_3
+    return PACKAGE_2 if is_flash_attn_2_available() else VARLEN_ATTENTION
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype, config: PreTrainedConfig) -> str:
-    """The kernel that runs. PyTorch is asked which of its own it picks for heads of this shape."""
-    attention, geometry = best_attention(device, dtype, config), Geometry.of(config)
-    if attention == _MASKED_ATTENTION:
-        return "PyTorch's sdpa with a mask, which the position bias needs"
-    if attention != PACKED_ATTENTION:
-        return f"the flash-attn package ({attention})"
-    query, key = (
-        torch.zeros(1, heads, 16, geometry.head_dim, dtype=dtype, device=device, requires_grad=True)
-        for heads in (geometry.heads, geometry.kv_heads)
-    )
-    with sdpa_kernel(_BACKENDS):
-        choice = torch._fused_sdp_choice(query, key, key, is_causal=True, enable_gqa=True)
-    return f"PyTorch's {SDPBackend(choice).name.lower()} kernel"
+def kernel_name(config: PreTrainedConfig) -> str:
+    """Of a model that the engine has loaded."""
+    return _KERNEL_NAMES[config._attn_implementation]
 
 
 def boundary_arguments(positions: Tensor, attention: str) -> dict[str, Any]:
     """What the model must pass on to its attention, to keep the documents apart."""
-    documents = _Documents(positions)
-    if attention == PACKED_ATTENTION:
-        return {"documents": documents}
-    boundaries, longest = positions.new_tensor([0, *documents.lengths]).cumsum(0).int(), max(documents.lengths)
-    return {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": longest, "max_length_k": longest}
+    return {"documents": _Documents(positions)} if attention in _KERNELS else {}
 
 
-@torch.compiler.disable
-def _packed_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    documents: _Documents | None = None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    s_aux: Tensor | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
-    outputs = []
+def _for_each_document(
+    heads: list[Tensor], documents: _Documents, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    if heads[0].is_cuda:
+        # Where flash can't run, grouped heads would go to the kernel that holds all the scores at once.
+        heads = [heads[0], *(each.repeat_interleave(len(heads[0]) // len(each), dim=0) for each in heads[1:])]
     # Neighbours of one length, such as lone first tokens, are the rows of one call.
-    runs = [(length, len(list(same))) for length, same in groupby(documents.seen_through(sliding_window))]
-    sizes = [length * count for length, count in runs]
-    # Rotated heads are float32 even in mixed precision, and one cast is cheaper than one for each document.
-    pieces = (heads[0].to(value.dtype).split(sizes, dim=1) for heads in (query, key, value))
+    runs = [(length, len(list(same))) for length, same in groupby(documents.seen_through(window))]
+    pieces = (each.split([length * count for length, count in runs], dim=1) for each in heads)
+    outputs = []
     with sdpa_kernel(_BACKENDS):
-        for (length, count), *heads in zip(runs, *pieces, strict=True):
-            q, k, v = (each.unflatten(1, (count, length)).transpose(0, 1) for each in heads)
-            outputs.append(causal_attention(q, k, v, scaling, sliding_window, s_aux).transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs)[None], None
+        for (length, count), *run in zip(runs, *pieces, strict=True):
+            q, k, v = (each.unflatten(1, (count, length)).transpose(0, 1) for each in run)
+            outputs.append(causal_attention(q, k, v, scale, window, sinks).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)
 
 
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+def _in_one_call(
+    package: str | None, heads: list[Tensor], documents: _Documents, scale: float, window: int | None, sinks: None
+) -> Tensor:
+    # The kernels take one width for all three, in eights.
+    width = -(-max(each.shape[-1] for each in heads) // 8) * 8
+    rows = [each.transpose(0, 1) for each in heads]
+    q, k, v = (functional.pad(r, (0, width - r.shape[-1])) if r.shape[-1] < width else r.contiguous() for r in rows)
+    boundaries, longest = documents.boundaries(window), max(documents.seen_through(window))
+    arguments = q, k, v, boundaries, boundaries, longest, longest
+    reach = window - 1 if window else -1, 0  # Before and after the token itself.
+    if package:
+        output = import_module(package).flash_attn_varlen_func(
+            *arguments, softmax_scale=scale, causal=True, window_size=reach
+        )
+    else:
+        output = varlen_attn(*arguments, scale=scale, window_size=reach, **_GROUPED)
+    return output[..., : heads[2].shape[-1]]
+
+
+def _as_attention(kernel: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, None]]:
+    """A kernel takes Q, K and V as [heads, tokens, width], and returns [tokens, heads, width]."""
+
+    @torch.compiler.disable
+    def attention(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: None,
+        *,
+        documents: _Documents | None = None,
+        scaling: float | None = None,
+        sliding_window: int | None = None,
+        s_aux: Tensor | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        documents = documents or _Documents(others["position_ids"][0])  # StableLM passes on nothing else.
+        # Rotated heads are float32 even in mixed precision.
+        heads = [each.squeeze(0).to(value.dtype) for each in (query, key, value)]
+        return kernel(heads, documents, scaling or query.shape[-1] ** -0.5, sliding_window, s_aux)[None], None
+
+    return attention
+
+
+_KERNELS: dict[str, Callable[..., Tensor]] = {
+    PACKED_ATTENTION: _for_each_document,
+    VARLEN_ATTENTION: partial(_in_one_call, None),
+    PACKAGE_2: partial(_in_one_call, "flash_attn"),
+    PACKAGE_3: partial(_in_one_call, "flash_attn_interface"),
+}
+for _name, _kernel in _KERNELS.items():
+    AttentionInterface.register(_name, _as_attention(_kernel))

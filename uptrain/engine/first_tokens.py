@@ -67,30 +67,41 @@ class FirstTokens:
         return int((self.shortfalls > _LOST).sum())
 
     def loss(self, step: int, model: Callable[..., Tensor]) -> Tensor | None:
-        """`model` is the pair, under any wrapper for data parallelism. All processes do the same work here."""
+        """`model` is the pair, under any wrapper for data parallelism."""
         vocabulary = torch.arange(len(self.shortfalls))
         self._try(vocabulary.roll(-_TRIED_AT_THE_START - step * _TRIED_EACH_STEP)[:_TRIED_EACH_STEP])
         # Where thousands of tokens have all been far from failing, the rest aren't worth the minutes.
         if step == self._search_step and self._launch.anywhere(bool(self._worst_ever > _SHAKY)):
             with progress_bar("Trying each token as the first", len(vocabulary), "tokens") as bar:
-                for ids in vocabulary.split(_AT_ONCE):
+                for ids in vocabulary.split(_AT_ONCE * self._launch.processes):
                     self._try(ids)
                     bar.update(len(ids))
         if not self._launch.anywhere(bool(self.shortfalls.max() > _SHAKY)):
             return None
         ids = self._worst(_MOST_PULLED, self.shortfalls, _SHAKY)
-        found = model(self._alone(ids), self._measure)
-        self.shortfalls[ids] = found.detach().cpu()
-        return _WEIGHT_OF_A_TOKEN * found.clamp(min=_SHAKY).sum()
+        # Gradients are averaged over the processes.
+        return _WEIGHT_OF_A_TOKEN * self._launch.processes * self._share_of(ids, model).clamp(min=_SHAKY).sum()
 
     @staticmethod
     def _worst(count: int, scores: Tensor, least: float) -> Tensor:
-        """Never none, since sharded processes must all run the blocks."""
+        """Never none, since the blocks can't run on nothing."""
         return scores.argsort(descending=True, stable=True)[: int((scores >= least).sum().clamp(1, count))]
 
     def _try(self, ids: Tensor) -> None:
-        self.shortfalls[ids] = self._pair.measured(self._alone(ids), self._measure).cpu()
+        self._share_of(ids, self._pair.measured)
         self._worst_ever.clamp_(min=self.shortfalls.max())
+
+    def _share_of(self, ids: Tensor, model: Callable[..., Tensor]) -> Tensor:
+        """Measure this process's share of the tokens, and note all the processes' figures."""
+        share = slice(self._launch.rank, None, self._launch.processes)
+        mine = ids[share]
+        # Sharded processes must all run the blocks, even one with no token of its own.
+        found = model(self._alone(mine if len(mine) else ids[:1]), self._measure)[: len(mine)]
+        figures = found.new_zeros(len(ids))
+        figures[share] = found.detach()
+        self._launch.add_up(figures)
+        self.shortfalls[ids] = figures.cpu()
+        return found
 
     def _alone(self, ids: Tensor) -> Packed:
         return Packed(ids, torch.zeros_like(ids), ids, torch.zeros_like(ids, dtype=torch.bool)).to(self._launch.device)

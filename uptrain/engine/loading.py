@@ -5,11 +5,13 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
 
 from uptrain.checkpoint.blockwise import fits_easily
 from uptrain.checkpoint.config import skeleton
+from uptrain.checkpoint.experts import ROUNDED_EXPERTS, is_experts
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.engine.attention import best_attention
 from uptrain.engine.method import Method
@@ -63,13 +65,16 @@ class _Loader:
     streamed: bool
     _tied_weights: dict[str, nn.Parameter] = field(default_factory=dict)
 
+    @unset_fake_temporarily()  # In a dry run too, an empty weight must differ from one that has been read.
     def __post_init__(self) -> None:
         self.model: PreTrainedModel = skeleton(self.checkpoint.config).requires_grad_(False)
         config = self.model.config
         self._units = units_of(config)
         for block in blocks_of(self.model):
             self._units.adapt(block)
-        config._attn_implementation = best_attention(self.launch.device, self.dtype, config)
+        config._attn_implementation = best_attention(self.launch.hardware, self.dtype, config)
+        if self.dtype == torch.bfloat16 and any(map(is_experts, self.model.modules())):
+            config._experts_implementation = ROUNDED_EXPERTS
         for name, buffer in self.model.named_buffers():
             buffer.data = self.checkpoint.tensors.get(name, buffer.clone)().to(self.launch.device, copy=True)
         self._tied = self.checkpoint.tied
@@ -92,7 +97,7 @@ class _Loader:
             weight = self._tied_weights.get(stored_name)
             if weight is None:
                 # A frozen matrix in a block is only ever multiplied, so it needs no float32 master.
-                narrow = is_block and isinstance(owner, nn.Linear) and not empty.requires_grad
+                narrow = is_block and (isinstance(owner, nn.Linear) or is_experts(owner)) and not empty.requires_grad
                 read = partial(self._on_device, stored_name, self.dtype if narrow else torch.float32)
                 if self.streamed and is_block and empty.dim() > 1 and not empty.requires_grad:
                     readers[owner, kind] = read
@@ -113,13 +118,14 @@ def _share_frozen_modules(student: _Loader, teacher: _Loader, skipped: str | Non
     shared: set[nn.Module] = set()
     for name, module in student.model.named_modules():
         if (
-            not isinstance(module, nn.Linear | nn.Embedding)
+            not (isinstance(module, nn.Linear | nn.Embedding) or is_experts(module))
             or name not in theirs
             or (skipped and name.startswith(skipped))
         ):
             continue
-        if not module.weight.requires_grad and all(
-            _same(student.read(f"{name}.{kind}"), teacher.read(f"{name}.{kind}")) for kind in ("weight", "bias")
+        weights = dict(module.named_parameters(name))
+        if not any(weight.requires_grad for weight in weights.values()) and all(
+            _same(student.read(each), teacher.read(each)) for each in dict.fromkeys([*weights, f"{name}.bias"])
         ):
             teacher.model.set_submodule(name, module)
             shared.add(module)
@@ -127,14 +133,14 @@ def _share_frozen_modules(student: _Loader, teacher: _Loader, skipped: str | Non
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    return first is second if first is None or second is None else torch.equal(first, second)
+    return first is second or (first is not None and second is not None and torch.equal(first, second))
 
 
 def _shard(module: nn.Module, dtype: torch.dtype, launch: Launch, outermost: bool = False) -> None:
     if launch.mesh is None:
         return
     # Gathering in 16 bits halves the traffic. On a CPU, LayerNorm would refuse such weights for a float32 input.
-    gathered_dtype = dtype if launch.device.type == "cuda" else None
+    gathered_dtype = dtype if launch.hardware.type == "cuda" else None
     fully_shard(
         module,
         mesh=launch.mesh,

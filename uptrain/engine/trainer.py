@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from uptrain.checkpoint.reader import Checkpoint
@@ -22,6 +23,7 @@ from uptrain.engine.speed import Flops, activations_fit, compile_blocks, recompu
 from uptrain.engine.streaming import reading_again
 from uptrain.engine.text import Text
 from uptrain.report.metrics import Metrics
+from uptrain.runtime.hardware import tf32_products
 from uptrain.runtime.launch import Launch
 
 
@@ -51,13 +53,10 @@ class Trainer:
         self.recomputes = method.activation_checkpointing == "always"
         if method.activation_checkpointing == "auto":
             tokens = len(self._shares(0)[0]) * self.schedule.seq_len
-            self.recomputes = not activations_fit(pair, tokens, launch, method.streams)
+            self.recomputes = not activations_fit(pair, tokens, launch.free_memory(self.held()), launch, method.streams)
         if self.recomputes:
             recompute_blocks(pair.student)
-        self._parallel: nn.Module = pair
-        if launch.processes > 1 and launch.mesh is None:
-            # Every process has read the same weights, so there is nothing to broadcast.
-            self._parallel = DistributedDataParallel(pair, init_sync=False, gradient_as_bucket_view=True)
+        self._parallel = launch.replicated(pair)
 
     def __str__(self) -> str:
         trained, dtype = sum(weight.numel() for weight in self.optimizer.weights.values()), self.pair.dtype
@@ -65,8 +64,13 @@ class Trainer:
             f"Training {trained:,} weights for {self.schedule.steps:,} steps of {self.schedule.batch_tokens:,} tokens, "
             f"on {self.launch}, in {str(dtype).removeprefix('torch.')}"
             f"{', with activation checkpointing' * self.recomputes}. "
-            f"Attention runs on {kernel_name(self.launch.device, dtype, self.pair.student.config)}."
+            f"Attention runs on {kernel_name(self.pair.student.config)}."
         )
+
+    def held(self) -> list[Tensor]:
+        """What stays in memory between steps: both models' weights, and the optimiser's moments."""
+        frozen = (weight for weight in self.pair.parameters() if not weight.requires_grad)
+        return [*frozen, *self.optimizer.state().values()]
 
     def state(self, step: int) -> dict[str, Tensor]:
         """What a save of this step holds: the live tensors. Nothing follows the last step, so it needs no moments."""
@@ -125,16 +129,22 @@ class Trainer:
         return metrics
 
     def _guard_first_tokens(self, step: int) -> None:
-        """Before the step's batches, whose exchange then carries this gradient too."""
+        """Before the step's batches. Under DDP, their exchange carries this gradient too.
+
+        FSDP can put off an exchange only if the next covers the same weights, and this stops short of the head.
+        """
         if self.first_tokens:
-            with self._collecting(exchanges=False), torch.compiler.set_stance("force_eager"):
+            with self._collecting(exchanges=bool(self.launch.mesh)), torch.compiler.set_stance("force_eager"):
                 if (loss := self.first_tokens.loss(step, self._parallel)) is not None:
                     loss.backward()
 
     @contextmanager
     def _collecting(self, exchanges: bool) -> Iterator[None]:
         with ExitStack() as stack:
-            # FSDP exchanges after every batch, since putting it off would need room for whole gradients.
+            stack.enter_context(tf32_products(self.launch.device))
+            # Only between copies. Between shards, putting it off would need room for whole gradients.
+            if isinstance(self._parallel, FSDPModule):
+                self._parallel.set_requires_all_reduce(exchanges)
             if isinstance(self._parallel, DistributedDataParallel) and not exchanges:
                 stack.enter_context(self._parallel.no_sync())
             if self.method.streams:

@@ -1,6 +1,7 @@
 """Where to compute, in which number format, and what the hardware can do."""
 
 import math
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -10,15 +11,31 @@ from pathlib import Path
 
 import psutil
 import torch
+from accelerate.utils import parse_flag_from_env
 
+from uptrain.errors import UserError
 from uptrain.settings.gpus import Card, card_named
 
 WIDEST_FLASH_HEAD = 256
 _FEWEST_TRIES, _FEWEST_SECONDS = 8, 0.25
+_DEVICE_FILES = Path("/dev")
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Beside a GPU, the CPU is used only if it was asked for: a job there would take hundreds of times as long."""
+    if parse_flag_from_env("ACCELERATE_USE_CPU") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        cause = "was built without CUDA. Install a build that has it"
+        if torch.version.cuda:
+            cause = f"can't use it. Check CUDA_VISIBLE_DEVICES, and that the driver suits CUDA {torch.version.cuda}"
+        raise UserError(
+            f"This machine has an NVIDIA GPU, but torch {torch.__version__} {cause}. "
+            "To run on the CPU, set ACCELERATE_USE_CPU=true."
+        )
+    return torch.device("cpu")
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -40,6 +57,20 @@ def bfloat16_products(wanted: bool) -> Iterator[None]:
         backend.fp32_precision = usual
 
 
+@contextmanager
+def tf32_products(device: torch.device) -> Iterator[None]:
+    """On a GPU, give float32 matrix products to the tensor cores, whose factors keep the precision of float16."""
+    if device.type != "cuda":
+        yield
+        return
+    backend = torch.backends.cuda.matmul
+    usual, backend.allow_tf32 = backend.allow_tf32, True
+    try:
+        yield
+    finally:
+        backend.allow_tf32 = usual
+
+
 def inference_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """bfloat16 only for weights released in it: other models, such as Pythia, can lose much of their quality."""
     return torch.bfloat16 if stored == torch.bfloat16 and has_fast_bfloat16(device) else torch.float32
@@ -58,6 +89,7 @@ def device_name(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
+    """On a GPU this counts the blocks that PyTorch has cached, which CUDA takes to be in use."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     return psutil.virtual_memory().available

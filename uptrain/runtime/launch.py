@@ -4,10 +4,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,12 +16,14 @@ import psutil
 import torch
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from uptrain.errors import UserError
-from uptrain.runtime.hardware import best_device
+from uptrain.runtime.hardware import best_device, free_memory
+from uptrain.runtime.roll_call import RollCall
 
 T = TypeVar("T")
 
@@ -44,10 +47,30 @@ class Launch:
     mesh: DeviceMesh | None = None
     """What the weights are sharded over, under FSDP."""
     reshard_after_forward: bool = True
+    roll_call: RollCall | None = None
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def hardware(self) -> torch.device:
+        """What kernels and number formats are chosen for. Only in a rehearsal is that not where the tensors are."""
+        return self.device
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.shape[-1] if self.mesh else 1
+
+    def free_memory(self, held: Iterable[Tensor]) -> int:
+        """Beside these tensors. A real device has counted them already."""
+        return free_memory(self.device)
+
+    def replicated(self, module: nn.Module) -> nn.Module:
+        """Under DDP, if that is the scheme. All processes have read the same weights, so none are broadcast."""
+        if self.processes == 1 or self.mesh:
+            return module
+        return DistributedDataParallel(module, init_sync=False, gradient_as_bucket_view=True)
 
     def summed(self, *values: float | Tensor) -> list[float]:
         """Over all processes, which therefore wait for each other."""
@@ -60,6 +83,8 @@ class Launch:
         return self.summed(condition)[0] > 0
 
     def wait_for_all(self) -> None:
+        if self.roll_call:
+            self.roll_call.arrive()  # The others may be in `wait_for`.
         self.summed(0)
 
     def add_up(self, *tensors: Tensor) -> None:
@@ -68,8 +93,10 @@ class Launch:
             distributed.all_reduce(tensor)
 
     def wait_for(self, *paths: Path) -> None:
-        """Until what other processes write shows here. The barrier comes first, so that one that died is noticed."""
-        self.wait_for_all()
+        """Until all processes are here, however long they work first, and what they wrote shows. Fails if one dies."""
+        if self.roll_call:
+            self.roll_call.meet()
+        self.summed(0)
         deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
         while missing := [path for path in paths if not path.exists()]:
             if time.monotonic() > deadline:
@@ -99,8 +126,10 @@ class Launch:
         return values
 
     def __str__(self) -> str:
-        scheme = f" with FSDP2 in {self.mesh.shape[-1]} shards" if self.mesh else " with DDP" * (self.processes > 1)
-        return f"{self.processes} {self.device.type} process{'es' * (self.processes > 1)}{scheme}"
+        scheme = f" with FSDP2 in {self.shards} shards" if self.mesh else " with DDP" * (self.processes > 1)
+        if self.mesh and self.shards < self.processes:
+            scheme += f" and {self.processes // self.shards} copies"
+        return f"{self.processes} {self.hardware.type} process{'es' * (self.processes > 1)}{scheme}"
 
 
 def gathered(tensor: Tensor) -> Tensor:
@@ -111,16 +140,40 @@ def gathered(tensor: Tensor) -> Tensor:
 def join_processes() -> Launch:
     """Accelerate's own wrapping turns FSDP into DDP on CPUs, so only its launch settings and process group are used."""
     _refuse_what_would_not_happen()
-    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or best_device().type == "cpu"
+    on_cpu = best_device().type == "cpu"
     gpus = torch.cuda.device_count()
     if not on_cpu and (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > gpus:
         raise UserError(f"{wanted} processes were launched on a machine with {gpus} GPU(s). Lower --num_processes.")
     state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
     device = torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
-    if not (parse_flag_from_env("ACCELERATE_USE_FSDP") and distributed.is_initialized()):
-        return Launch(device, state.process_index, state.num_processes)
-    reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD") not in ("false", "no_reshard", "shard_grad_op")
-    return Launch(device, state.process_index, state.num_processes, _mesh(device, state.num_processes), reshard)
+    rank, processes = state.process_index, state.num_processes
+    if not distributed.is_initialized():
+        return Launch(device, rank, processes)
+    shards = launched_shards(processes)
+    mesh = mesh_of(device, processes, shards) if shards else None
+    return Launch(device, rank, processes, mesh, reshards_after_forward(), _roll_call(device, rank, processes))
+
+
+def launched_shards(processes: int) -> int | None:
+    """Over how many processes the launcher was told to shard each weight. None without FSDP."""
+    if not parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        return None
+    copies, shards = _size("DP_REPLICATE"), _size("DP_SHARD")
+    if copies * shards == 1:
+        return processes
+    if copies * shards != processes:
+        raise UserError(f"{copies} copies of {shards} shards need {copies * shards} processes, not {processes}.")
+    return shards
+
+
+def reshards_after_forward() -> bool:
+    return os.environ.get("FSDP_RESHARD_AFTER_FORWARD") not in ("false", "no_reshard", "shard_grad_op")
+
+
+def mesh_of(device: torch.device, processes: int, shards: int) -> DeviceMesh:
+    if shards == processes:
+        return init_device_mesh(device.type, (shards,))
+    return init_device_mesh(device.type, (processes // shards, shards), mesh_dim_names=("copies", "shards"))
 
 
 def leave_processes() -> None:
@@ -151,15 +204,11 @@ def _size(name: str) -> int:
     return int(os.environ.get(f"PARALLELISM_CONFIG_{name}_SIZE", "1"))
 
 
-def _mesh(device: torch.device, processes: int) -> DeviceMesh:
-    copies, shards = _size("DP_REPLICATE"), _size("DP_SHARD")
-    if copies * shards == 1:
-        shards = processes
-    if copies * shards != processes:
-        raise UserError(f"{copies} copies of {shards} shards need {copies * shards} processes, not {processes}.")
-    if copies == 1:
-        return init_device_mesh(device.type, (shards,))
-    return init_device_mesh(device.type, (copies, shards), mesh_dim_names=("copies", "shards"))
+@cache
+def _roll_call(device: torch.device, rank: int, processes: int) -> RollCall:
+    roll_call = RollCall(distributed.distributed_c10d._get_default_store(), rank, processes)
+    Launch(device, rank, processes).wait_for_all()
+    return roll_call
 
 
 def _refuse_what_would_not_happen() -> None:

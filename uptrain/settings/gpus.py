@@ -3,6 +3,13 @@
 import re
 from dataclasses import dataclass
 
+from uptrain.settings.numbers import GIB
+
+# The rest goes to CUDA, NCCL and fragmentation.
+USABLE_MEMORY = 0.9
+# An assumption, since none has been measured.
+TRAINING_MFU = 0.4
+
 
 @dataclass(frozen=True)
 class Card:
@@ -13,6 +20,14 @@ class Card:
     gb_per_second: float
     teraflops: int
     """Dense bfloat16, with float32 accumulation."""
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(USABLE_MEMORY * self.memory_gb * GIB)
+
+    def training_hours(self, flops: float) -> float:
+        """On one card, in bfloat16."""
+        return flops / (TRAINING_MFU * self.teraflops * 1e12) / 3600
 
 
 CARDS = {

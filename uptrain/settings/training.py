@@ -2,23 +2,28 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from uptrain.settings.fields import (
     SELF,
     BatchTokens,
     Count,
     Folder,
+    Items,
     Length,
     Name,
     Seed,
     SequenceTokens,
+    Settings,
     Share,
     Tracked,
     Weights,
     Width,
 )
+from uptrain.settings.gpus import CARDS
 from uptrain.settings.numbers import parse_share
+
+Precision = Literal["auto", "bfloat16", "float32"]
 
 
 def _as_mixture(value: object) -> object:
@@ -60,6 +65,8 @@ class TrainSettings(Tracked):
     """The most tokens that one process runs at once, in whole sequences. Lower it to save memory."""
     activation_checkpointing: Literal["auto", "always", "never"] = "auto"
     """Recompute each block in the backward pass to save memory. auto does so only if the activations won't fit."""
+    precision: Precision = "auto"
+    """What to compute in. auto is bfloat16 if the hardware has it and it hardly changes the source's predictions."""
     compile: bool = False
     """Compile the blocks with torch.compile. That takes a minute or two, and speeds up long runs on GPUs."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
@@ -92,3 +99,20 @@ class TrainSettings(Tracked):
     @property
     def budget(self) -> int:
         return self.tokens or max(1, round(self.fraction * (self.pretrain_tokens or 0)))
+
+
+def _known_card(name: str) -> str:
+    if name.lower() not in CARDS:
+        raise ValueError(f"choose from {', '.join(CARDS)}")
+    return name.lower()
+
+
+class Cluster(Settings):
+    """What `--dry-run` rehearses on. A real run takes all of this from its launcher."""
+
+    gpu: Annotated[str, AfterValidator(_known_card)] = "h100"
+    """With --dry-run, the card: b200, h200, h100, h100-pcie, a100, a100-40, l40s, l4 or rtx4090."""
+    gpus: Annotated[Items, Field(le=2**14)] | None = None
+    """With --dry-run, how many there are in all (default: as launched, or 1)."""
+    shards: Items | None = None
+    """With --dry-run, how many of them share one copy of the weights; 1 is DDP (default: as launched, or all)."""
