@@ -1,78 +1,105 @@
-"""Time decoding, training and the fit on a GPU, with random weights of a real shape, into eval/stages.json."""
+"""Time training, decoding and the fit for every target, on random weights of a real shape, into eval/stages.json."""
 
 import argparse
-import json
-import statistics
+import sys
 import tempfile
 import time
-from functools import partial
+import traceback
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from bench_training import DEVICE, SHAPES, Shape, measured, with_uptrain
 from measuring import record, with_peak_gb
-from shapes import CONFIGS, save_random_model
-from uptrain.convert.target import target_config
+from shapes import CONTEXT, llama, one_of_each_target, save_random_model
 
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert import convert
-from uptrain.report.metrics import read_metrics
-from uptrain.runtime.hardware import best_device, device_name
+from uptrain.convert.fit.effort import PLANS
+from uptrain.runtime.hardware import device_name
 from uptrain.runtime.progress import show_logs
 from uptrain.serving.bench import bench
-from uptrain.settings import BenchSettings, ConvertSettings, TrainSettings
-from uptrain.training import train
+from uptrain.settings import BenchSettings, ConvertSettings
+from uptrain.targets import Target
 
-SHAPE, GROUPS = "SmolLM2-1.7B", 8
-
-
-def decoding(config: dict[str, Any], source: Path) -> dict[str, Any]:
-    """Speed does not depend on the weights' values, so nothing is fitted for this."""
-    models = [source]
-    for name, widen in ((f"groups-{GROUPS}", 1), (f"groups-{GROUPS}-widen-2", 2)):
-        models.append(save_random_model(target_config(config, GROUPS, widen), source.with_name(name)))
-    result = bench(BenchSettings(models=models, batches="1,24,96", contexts="128,2k,8k"))
-    for row in (*result.prefill, *result.decode):
-        row.model = Path(row.model).name
-    print(result)
-    return result.model_dump(include={"prefill", "decode"})
+# Most of a fit's time is in proportion to the layers, and all 24 for every target would overrun scripts/gpu.
+FITTED_LAYERS = 4
 
 
-def fitting(config: dict[str, Any], source: Path) -> dict[str, Any]:
-    out = convert(ConvertSettings(model=source, groups=GROUPS, method="fit", out=source.with_name("fitted"))).out
-    return {"held_out_kl": read_manifest(out).stages[-1].results["held_out_kl"]}
+@dataclass
+class Stages:
+    """Speed does not depend on the weights' values, so only `fitting` fits anything."""
+
+    shape: Shape
+    batch: int
+    """Of the requests that are decoded at the whole context."""
+    scratch: Path
+
+    @cached_property
+    def original(self) -> Path:
+        return save_random_model(self.shape.config, self.scratch / "original")
+
+    def training(self, target: Target, config: dict[str, Any]) -> dict[str, Any]:
+        shape = replace(self.shape, weights="blocks", converted=config)
+        run, gigabytes = measured(partial(with_uptrain, distill=True), shape)
+        return run.figures(shape, gigabytes, run.flops_over_peak)
+
+    def decoding(self, target: Target, config: dict[str, Any]) -> dict[str, Any]:
+        models = [self.original, save_random_model(config, self.scratch / target.label)]
+        contexts = [128, CONTEXT if DEVICE.type == "cuda" else 1024]
+        result = bench(BenchSettings(models=models, batches=[1, self.batch], contexts=contexts))
+        for row in (*result.prefill, *result.decode):
+            row.model = Path(row.model).name
+        print(result)
+        before, after = result.decode[-2:]
+        gain = after.tokens_per_second / before.tokens_per_second
+        possible = after.roofline_tokens_per_second / before.roofline_tokens_per_second
+        return {"share_of_roofline_gain": round(gain / possible, 3)} | result.model_dump(include={"prefill", "decode"})
+
+    def fitting(self, target: Target, config: dict[str, Any]) -> dict[str, Any]:
+        shallow = self.shape.config | {"num_hidden_layers": FITTED_LAYERS}
+        source, out = self.scratch / "shallow", self.scratch / f"fitted-{target.label}"
+        if not source.exists():
+            save_random_model(shallow, source)
+        options = next(each for each in one_of_each_target(shallow) if type(each) is type(target)).options
+        began = time.perf_counter()
+        _, gigabytes = with_peak_gb(
+            partial(convert, ConvertSettings(model=source, method="fit", effort="quick", out=out, **options))
+        )
+        figures = {"layers": FITTED_LAYERS, "seconds": round(time.perf_counter() - began), "peak_gb": gigabytes}
+        return figures | {"held_out_kl": read_manifest(out).stages[-1].results["held_out_kl"]}
 
 
-def training(config: dict[str, Any], source: Path) -> dict[str, Any]:
-    """The batch is the default for a budget of 1B tokens, and documents have the lengths of web pages."""
-    random, text = np.random.default_rng(0), source.with_name("text.jsonl")
-    with text.open("w") as stream:
-        for length in random.lognormal(6, 1, size=2000).astype(int) + 1:
-            words = " ".join(f"w{number}" for number in random.integers(1, config["vocab_size"], size=length))
-            print(json.dumps({"text": words}), file=stream)
-    pooled = convert(ConvertSettings(model=source, groups=GROUPS, out=source.with_name("pooled"))).out
-    sizes = {"tokens": "800k", "batch_tokens": 65_536}
-    metrics = read_metrics(train(TrainSettings(model=pooled, data=text, out=source.with_name("trained"), **sizes)).out)
-    speeds = {name: statistics.median(row[name] for row in metrics[1:]) for name in ("tokens_per_second", "mfu")}
-    return speeds | {"held_out_kl": [metrics[0]["held_out_kl"], metrics[-1]["held_out_kl"]]}
-
-
-def main() -> None:
-    stages = {stage.__name__: stage for stage in (decoding, training, fitting)}
+def main() -> int:
+    names = ["training", "decoding", "fitting"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--rehearse", action="store_true", help="Tiny sizes for a CPU, with nothing recorded.")
     arguments = parser.parse_args()
-    if best_device().type != "cuda":
-        parser.error("There is no GPU here, and a CPU would take hours.")
+    shape, batch, failed = SHAPES["SmolLM2-1.7B"], 16, False
+    if arguments.rehearse:
+        shape, batch = Shape(llama(FITTED_LAYERS, 64, 96, 4, 320, tied=True), "all", rows=2, length=16), 2
+        PLANS["quick"] = replace(PLANS["quick"], window=64, calibration=4, steps=2)
+    elif DEVICE.type != "cuda":
+        parser.error("There is no GPU here, and a CPU would take hours. Try --rehearse.")
     show_logs()
     with tempfile.TemporaryDirectory() as scratch:
-        source = save_random_model(CONFIGS[SHAPE], Path(scratch, "original"))
+        stages, targets = Stages(shape, batch, Path(scratch)), one_of_each_target(shape.config)
         for name in arguments.only:
-            began = time.perf_counter()
-            figures, peak_gb = with_peak_gb(partial(stages[name], CONFIGS[SHAPE], source))
-            figures |= {"seconds": round(time.perf_counter() - began), "peak_gb": peak_gb}
-            record("stages", f"{name} on {device_name(best_device())}", figures)
+            for target, config in targets.items():
+                try:
+                    figures = getattr(stages, name)(target, config)
+                except Exception:  # Time on a GPU is dear, so one failure must not cost the other figures.
+                    traceback.print_exc()
+                    failed = True
+                    continue
+                if arguments.rehearse:
+                    print(name, target, {key: value for key, value in figures.items() if not isinstance(value, list)})
+                else:
+                    record("stages", f"{name} {target} on {device_name(DEVICE)}", figures)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -49,18 +49,21 @@ LEARNING_RATE = 1e-5
 
 @dataclass(frozen=True)
 class Shape:
-    """A model, whose KV heads are cut to a quarter, and a batch."""
+    """A model, what it is converted to, and a batch."""
 
     config: dict[str, Any]
     weights: Weights
     rows: int
     length: int
+    converted: dict[str, Any] | None = None
+    """The student's config. By default it has a quarter of the KV heads."""
 
     def teacher(self) -> Checkpoint:
         return random_checkpoint(self.config)
 
     def student(self) -> Checkpoint:
-        return random_checkpoint(self.config | {"num_key_value_heads": self.config["num_key_value_heads"] // 4})
+        grouped = self.config | {"num_key_value_heads": self.config["num_key_value_heads"] // 4}
+        return random_checkpoint(self.converted or grouped)
 
     def token_ids(self) -> np.ndarray:
         return np.random.default_rng(0).integers(self.config["vocab_size"], size=(self.rows, self.length))
@@ -82,6 +85,12 @@ class Run:
     flops_over_peak: float = 0.0
     """The seconds that a step would take at the hardware's peak."""
 
+    def figures(self, shape: Shape, gigabytes: float, least_seconds: float) -> dict[str, object]:
+        seconds = statistics.median(end - start for start, end in pairwise(self.step_ends[WARM_UP_STEPS - 1 :]))
+        figures = {"tokens_per_second": shape.rows * shape.length / seconds, "mfu": least_seconds / seconds}
+        figures |= {"peak_gb": gigabytes, "first_loss": self.first_loss}
+        return {key: round(value, 3) for key, value in figures.items()} | {"kernel": self.kernel}
+
 
 def now() -> float:
     if DEVICE.type == "cuda":
@@ -99,7 +108,7 @@ def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = Fal
     trainer = Trainer(student, shape.teacher() if distill else None, corpus, method, DTYPE, Launch(DEVICE))
     losses, ends = zip(*((trainer.step(step)["loss"], now()) for step in range(schedule.steps)), strict=True)
     flops = trainer.flops.of(corpus.batch(schedule.sequences(0)))
-    return Run(losses[0], list(ends), kernel_name(DEVICE, DTYPE, student.config), flops / trainer.flops.peak)
+    return Run(losses[0], list(ends), kernel_name(trainer.pair.student.config), flops / trainer.flops.peak)
 
 
 def stock_model(checkpoint: Checkpoint, weights: Weights | None) -> transformers.PreTrainedModel:
@@ -187,10 +196,7 @@ def compare(shape: Shape, compiled: bool) -> Iterator[tuple[str, dict[str, objec
                 yield name, {"out_of_memory": True}
                 continue
             least_seconds = run.flops_over_peak or least_seconds
-            seconds = statistics.median(end - start for start, end in pairwise(run.step_ends[WARM_UP_STEPS - 1 :]))
-            figures = {"tokens_per_second": shape.rows * shape.length / seconds, "mfu": least_seconds / seconds}
-            figures |= {"peak_gb": gigabytes, "first_loss": run.first_loss}
-            yield name, {key: round(value, 3) for key, value in figures.items()} | {"kernel": run.kernel}
+            yield name, run.figures(shape, gigabytes, least_seconds)
 
 
 def main() -> None:

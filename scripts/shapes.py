@@ -13,9 +13,14 @@ from transformers import PreTrainedTokenizerFast
 from uptrain.checkpoint.config import parse_config, skeleton
 from uptrain.checkpoint.location import Location
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.checkpoint.weight_files import WEIGHTS
+from uptrain.checkpoint.sizing import Size
+from uptrain.checkpoint.weight_index import WEIGHTS
 from uptrain.checkpoint.writer import save_tensors
 from uptrain.runtime.hardware import best_device
+from uptrain.targets import TARGETS, Target
+from uptrain.targets.units import Units, units_of
+
+CONTEXT = 8192
 
 
 def llama(layers: int, hidden: int, intermediate: int, heads: int, vocabulary: int, tied: bool) -> dict[str, Any]:
@@ -28,7 +33,7 @@ def llama(layers: int, hidden: int, intermediate: int, heads: int, vocabulary: i
         "num_key_value_heads": heads,
         "vocab_size": vocabulary,
         "tie_word_embeddings": tied,
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": CONTEXT,
     }
 
 
@@ -39,12 +44,24 @@ CONFIGS = {
 }
 
 
+def one_of_each_target(config: dict[str, Any]) -> dict[Target, dict[str, Any]]:
+    """Of each kind's usual shapes, the one nearest to a quarter of the cache, with its config."""
+    source = Size.of(config)
+
+    def distance(target: Target) -> float:
+        return abs(target.resized(source).cached_values(CONTEXT) - source.cached_values(CONTEXT) / 4)
+
+    targets = [min(kind.usual(config, CONTEXT), key=distance) for kind in TARGETS]
+    return {target: target.converter(config, "transformers", fits=True).config() for target in targets}
+
+
 def random_checkpoint(config: dict[str, Any]) -> Checkpoint:
     """Each weight depends on its name and shape alone."""
-    shapes = {name: weight.shape for name, weight in skeleton(parse_config(config)).state_dict().items()}
-    if config["tie_word_embeddings"]:
+    model = skeleton(parse_config(config))
+    shapes, units = {name: weight.shape for name, weight in model.state_dict().items()}, units_of(model.config)
+    if model.config.tie_word_embeddings:
         del shapes["lm_head.weight"]
-    tensors = {name: partial(_random_weight, name, shape) for name, shape in shapes.items()}
+    tensors = {name: partial(_random_weight, name, shape, units) for name, shape in shapes.items()}
     return Checkpoint(Location("random", Path()), config, tensors, [])
 
 
@@ -57,6 +74,7 @@ def save_random_model(config: dict[str, Any], folder: Path) -> Path:
     return folder
 
 
-def _random_weight(name: str, shape: torch.Size) -> torch.Tensor:
+def _random_weight(name: str, shape: torch.Size, units: Units) -> torch.Tensor:
     generator = torch.Generator(best_device()).manual_seed(zlib.crc32(name.encode()))
-    return (torch.randn(shape, generator=generator, device=generator.device) * 0.02 + (len(shape) == 1)).bfloat16()
+    weight = torch.randn(shape, generator=generator, device=generator.device) * 0.02 + (len(shape) == 1)
+    return units.stored(name, weight).bfloat16()
