@@ -41,7 +41,7 @@ def test_packed_documents_give_the_logits_of_separate_ones(family, batch, tmp_pa
 @pytest.mark.parametrize("distill", [True, False])
 @pytest.mark.parametrize("family", ["llama", "phi", "cohere", "granite"])
 def test_chunked_losses_and_gradients_equal_the_plain_ones(family, distill, batch, monkeypatch):
-    monkeypatch.setitem(losses._TOKENS_PER_CHUNK, "cpu", 7)
+    monkeypatch.setitem(losses.TOKENS_PER_CHUNK, "cpu", 7)
     student, teacher = tiny.model(family), tiny.model(family, seed=1).requires_grad_(False)
     predicted, wanted = separate_logits(student).log_softmax(-1), separate_logits(teacher).softmax(-1)
     batch = replace(batch, answers=torch.arange(60) % 5 == 0)

@@ -14,7 +14,7 @@ from uptrain.data.spans import Batch, Corrupted
 from uptrain.engine.attention import boundary_arguments
 
 # Fewer would leave the matrix products waiting on memory.
-_TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}
+TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}
 # Answers are few among a drill's tokens. This weight has not been tuned.
 ANSWER_WEIGHT = 6
 
@@ -36,7 +36,7 @@ class Predictions:
         return cls((hidden * scale).to(dtype), head.weight.to(dtype), bias)
 
     def chunks(self) -> Iterator[slice]:
-        size = _TOKENS_PER_CHUNK[self.hidden.device.type]
+        size = TOKENS_PER_CHUNK[self.hidden.device.type]
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
     def log_probabilities(self, rows: slice) -> Tensor:
