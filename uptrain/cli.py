@@ -14,8 +14,10 @@ from uptrain.errors import Terminated, UserError, one_line
 from uptrain.recipe import COMMANDS, DEFAULT_RECIPE, STAGES, Recipe, load_recipe
 from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, ExportSettings, PlanSettings, TrainSettings
 from uptrain.settings.numbers import parse_length
+from uptrain.settings.training import Cluster
 
 _GATE_FAILED = 3
+_REHEARSABLE = ("train", "run")
 _SUMMARIES = {
     "plan": "From a config alone: what each shape of cache saves in serving, and costs in training.",
     "convert": "Shrink a checkpoint's KV cache, to grouped heads or a latent.",
@@ -53,6 +55,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
     _set_up_libraries()
+    if flags.pop("dry_run", False):
+        from uptrain.pipeline import dry_run
+
+        return dry_run(recipe, command, **flags)
+    if command in _REHEARSABLE and (stray := flags.keys() & Cluster.model_fields.keys()):
+        raise UserError(f"--{min(stray)} is for --dry-run. A real run takes its GPUs from `accelerate launch`.")
     if command == "run":
         from uptrain.pipeline import run
 
@@ -123,6 +131,15 @@ def _parser() -> argparse.ArgumentParser:
             if group and key not in shared:
                 _add_flag(group, key, field)
                 shared.add(key)
+    for name in _REHEARSABLE:
+        group = commands[name].add_argument_group("dry run")
+        group.add_argument(
+            "--dry-run",
+            action="store_true",
+            help="From configs alone, say how the training would run on GPUs, in how much memory and time.",
+        )
+        for key, field in Cluster.model_fields.items():
+            _add_flag(group, key, field)
     for name in ("plan", "bench"):
         commands[name].add_argument("--json", action="store_true", help="Print JSON instead of tables.")
     for command in commands.values():

@@ -1,6 +1,7 @@
 """`uptrain run`: convert, uptrain and compare, skipping what is already done."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -14,12 +15,12 @@ from uptrain.checkpoint.config import parse_config
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest, read_versioned
 from uptrain.checkpoint.origin import as_source
-from uptrain.checkpoint.reader import Checkpoint, open_checkpoint
+from uptrain.checkpoint.reader import Checkpoint, hosted_config, open_checkpoint, read_config
 from uptrain.data.identity import SHORT_FINGERPRINT, data_identity, with_present_identities
 from uptrain.data.mixture import Mixture
 from uptrain.errors import UserError
 from uptrain.evaluation import sets
-from uptrain.recipe import STAGES, Recipe
+from uptrain.recipe import STAGES, Recipe, validated
 from uptrain.report.results import RESULTS, Results
 from uptrain.runtime.digests import file_digest
 from uptrain.runtime.folders import (
@@ -33,16 +34,19 @@ from uptrain.runtime.folders import (
 )
 from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings, EvalSettings, Settings, TrainSettings
+from uptrain.settings.training import Cluster
 from uptrain.targets import Target
+from uptrain.targets.choice import chosen
+from uptrain.training.rehearsal import Rehearsal, configs_of, rehearse
 
 S = TypeVar("S", bound=Settings)
 
 RECORD = "uptrain-run.json"
 FORMAT_VERSION = 2
-# These change where or how fast a stage runs, but not its result. A suite's options count one by one.
+# These change where or how fast a stage runs, but its result only by rounding. A suite's options count one by one.
 _INCIDENTAL = {
     *("out", "wandb_project", "batch_size", "cache_dir", "suite", "unsafe_no_sandbox"),
-    *("save_every", "micro_batch_tokens", "activation_checkpointing", "compile"),
+    *("save_every", "micro_batch_tokens", "activation_checkpointing", "precision", "compile"),
 }
 # These count by what they lead to.
 _PATHS = {"model", "models", "teacher", "calibration", "data", "text", "data_dir"}
@@ -74,17 +78,7 @@ class _Stage:
 
 def run(recipe: Recipe, **flags: Any) -> Results:
     """Run a recipe's three stages. A flag overrides the setting of that name in each stage that has one."""
-    if not recipe.content and not flags:
-        raise UserError("Name a recipe, as in `uptrain run demo`, or put one in ./uptrain.yaml.")
-    if unknown := flags.keys() - {key for schema in STAGES.values() for key in schema.model_fields}:
-        raise UserError(f"Unknown setting {min(unknown)}.")
-    recipe = recipe.with_places(flags.pop("model", None), flags.pop("out", None))
-
-    def settings_for(schema: type[S]) -> S:
-        return recipe.settings(schema, {key: value for key, value in flags.items() if key in schema.model_fields})
-
-    conversion, uptraining = settings_for(ConvertSettings), settings_for(TrainSettings)
-    comparison = settings_for(EvalSettings)
+    recipe, conversion, uptraining, comparison = _settings_of(recipe, flags)
     assert conversion.out
     file = recipe.root / RECORD
     record = read_versioned(file, _Record) if file.exists() else _Record()
@@ -100,6 +94,38 @@ def run(recipe: Recipe, **flags: Any) -> Results:
         for stage in stages:
             _bring_up_to_date(stage, record, file)
     return Results.read(comparison.out)
+
+
+def dry_run(recipe: Recipe, command: str = "run", **flags: Any) -> Rehearsal | None:
+    """Rehearse the training that `run` or `train` would do. In a multi-process launch only the first process does."""
+    cluster = validated(Cluster, {key: flags.pop(key) for key in Cluster.model_fields if key in flags}, "train")
+    if os.environ.get("RANK", "0") != "0":
+        return None
+    if command == "run":
+        _, conversion, uptraining, _ = _settings_of(recipe, flags)
+    else:
+        uptraining = recipe.settings(TrainSettings, {"out": recipe.root} | flags)
+        is_named = "model" in flags or "model" in recipe.section("train")
+        if is_named or is_occupied(Path(uptraining.model).expanduser()):
+            return rehearse(uptraining, cluster, *configs_of(uptraining))
+        conversion = recipe.settings(ConvertSettings)
+    source = read_config(locate(conversion.model))
+    _, converter = chosen(conversion, hosted_config(source)[0])
+    teacher = read_config(locate(uptraining.teacher)) if uptraining.teacher else source
+    return rehearse(uptraining, cluster, converter.config(), teacher)
+
+
+def _settings_of(recipe: Recipe, flags: dict[str, Any]) -> tuple[Recipe, ConvertSettings, TrainSettings, EvalSettings]:
+    if not recipe.content and not flags:
+        raise UserError("Name a recipe, as in `uptrain run demo`, or put one in ./uptrain.yaml.")
+    if unknown := flags.keys() - {key for schema in STAGES.values() for key in schema.model_fields}:
+        raise UserError(f"Unknown setting {min(unknown)}.")
+    recipe = recipe.with_places(flags.pop("model", None), flags.pop("out", None))
+
+    def settings_for(schema: type[S]) -> S:
+        return recipe.settings(schema, {key: value for key, value in flags.items() if key in schema.model_fields})
+
+    return recipe, settings_for(ConvertSettings), settings_for(TrainSettings), settings_for(EvalSettings)
 
 
 def _checked_stages(

@@ -56,10 +56,7 @@ class Recipe:
         values = {key: value for key, value in values.items() if key not in cancelled} | flags
         if stage in ("plan", "convert") and "model" not in values and Path("config.json").is_file():
             values["model"] = "."
-        try:
-            return schema.model_validate(values)
-        except ValidationError as error:
-            raise UserError("; ".join(_describe(problem, stage) for problem in error.errors()) + ".") from None
+        return validated(schema, values, stage)
 
     @property
     def root(self) -> Path:
@@ -96,6 +93,13 @@ class Recipe:
         return {
             key: value for key, value in values.items() if key in COMMANDS[stage].model_fields and value is not None
         }
+
+
+def validated(schema: type[S], values: dict[str, Any], stage: str) -> S:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        raise UserError("; ".join(_describe(problem, stage) for problem in error.errors()) + ".") from None
 
 
 def load_recipe(name: str | Path | None = None) -> Recipe:
