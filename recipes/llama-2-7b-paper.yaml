@@ -1,5 +1,5 @@
 # Ainslie et al. 2023: mean pooling, then 5% of pre-training (100B tokens) on the usual loss.
-# Estimated, never run: 2,400 H100-hours at 40% MFU.
+# Estimated, never run: 2,600 H100-hours at 40% MFU.
 model: meta-llama/Llama-2-7b-hf
 convert:
   groups: 8

@@ -1,5 +1,5 @@
 # A fit, then distillation on 1B tokens.
-# Estimated, never run: 40 H100-hours at 40% MFU, for the training alone.
+# Estimated, never run: 38 H100-hours at 40% MFU, for the training alone.
 model: Qwen/Qwen1.5-7B
 convert:
   groups: 8

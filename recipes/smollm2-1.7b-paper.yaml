@@ -1,5 +1,5 @@
 # Ainslie et al. 2023: mean pooling, then 5% of pre-training (550B tokens) on the usual loss.
-# Estimated, never run: 3,600 H100-hours at 40% MFU.
+# Estimated, never run: 3,800 H100-hours at 40% MFU.
 model: HuggingFaceTB/SmolLM2-1.7B
 convert:
   groups: 8

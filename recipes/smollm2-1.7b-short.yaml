@@ -1,5 +1,5 @@
 # A fit, then distillation on 1B tokens.
-# Estimated, never run: 9 H100-hours at 40% MFU, for the training alone.
+# Estimated, never run: 9.5 H100-hours at 40% MFU, for the training alone.
 model: HuggingFaceTB/SmolLM2-1.7B
 convert:
   groups: 8

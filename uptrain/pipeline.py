@@ -37,6 +37,7 @@ from uptrain.settings import ConvertSettings, EvalSettings, Settings, TrainSetti
 from uptrain.settings.training import Cluster
 from uptrain.targets import Target
 from uptrain.targets.choice import chosen
+from uptrain.training.drilling import asked_context
 from uptrain.training.rehearsal import Rehearsal, configs_of, rehearse
 
 S = TypeVar("S", bound=Settings)
@@ -107,11 +108,13 @@ def dry_run(recipe: Recipe, command: str = "run", **flags: Any) -> Rehearsal | N
         uptraining = recipe.settings(TrainSettings, {"out": recipe.root} | flags)
         is_named = "model" in flags or "model" in recipe.section("train")
         if is_named or is_occupied(Path(uptraining.model).expanduser()):
-            return rehearse(uptraining, cluster, *configs_of(uptraining))
+            context = asked_context(uptraining, read_manifest(locate(uptraining.model).folder))
+            return rehearse(uptraining.model_copy(update={"context": context}), cluster, *configs_of(uptraining))
         conversion = recipe.settings(ConvertSettings)
     source = read_config(locate(conversion.model))
     _, converter = chosen(conversion, hosted_config(source)[0])
     teacher = read_config(locate(uptraining.teacher)) if uptraining.teacher else source
+    uptraining = uptraining.model_copy(update={"context": uptraining.context or conversion.context})
     return rehearse(uptraining, cluster, converter.config(), teacher)
 
 

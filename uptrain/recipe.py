@@ -33,11 +33,12 @@ _SHARED_KEYS = ("model", "out", "seed", "wandb_project")
 # A flag also cancels the recipe's keys that would contradict it.
 _CANCELS = {"suite": list(SUITE_KEYS), "fraction": ["tokens"], "pretrain_tokens": ["tokens"]}
 _CANCELS |= {
-    "cache": ["groups", "widen", "latent", "rope_dim", "method"],
-    "latent": ["cache", "groups", "widen", "method"],
+    "cache": ["groups", "widen", "latent", "rope_dim", "window", "windowed_layers", "method"],
+    "latent": ["cache", "groups", "widen", "window", "windowed_layers", "method"],
     "groups": ["cache", "latent", "rope_dim"],
+    "window": ["cache", "latent", "rope_dim", "method"],
 }
-_FIT_KEYS = ["calibration", "widen", "effort", "context"]
+_FIT_KEYS = ["calibration", "widen", "effort", "context", "window", "windowed_layers"]
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,34 @@ def test_llama_cpp_runs_a_latent_also_once_it_is_quantised(latent):
     assert perplexity_in_llama_cpp() == pytest.approx(expected, rel=1e-2)
 
 
+@pytest.fixture
+def windowed(corpus, tmp_path, monkeypatch):
+    fit_briefly(monkeypatch, Plan(48, 1, 4, 1))
+    monkeypatch.setattr("uptrain.targets.solving.sinks._LEAST_SHARE_OF_A_SINK", 0)
+    source = tiny.save(tiny.model("granite", **tiny.VARIANTS["granite"]), tmp_path / "source")
+    return shaped(source, "windowed", window=16, groups=2, widen=2, calibration=corpus)
+
+
+def test_windows_keep_their_pattern_and_sinks(windowed):
+    file, kinds = exported(windowed), tiny.config_of(windowed)["layer_types"]
+    pattern = file.fields["granite_swa.attention.sliding_window_pattern"].contents()
+    assert pattern == [kind == "sliding_attention" for kind in kinds]
+    sinks = next(each for each in file.tensors if each.name == f"blk.{pattern.index(True)}.attn_sinks.weight")
+    assert sinks.data.tolist() == tiny.weights(windowed)[f"model.layers.{pattern.index(True)}.self_attn.sinks"].tolist()
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_windows_if_it_knows_the_class(windowed):
+    exported(windowed)
+    try:
+        found = perplexity_in_llama_cpp()
+    except AssertionError as error:
+        if "unknown model architecture: 'granite_swa'" in str(error):
+            pytest.skip("this llama.cpp is older than granite_swa")
+        raise
+    assert found == pytest.approx(perplexity_in_transformers(windowed), rel=1e-3)
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("kind", ["source", "with_sentencepiece"])
 def test_llama_cpp_tokenises_alike(kind, request):

@@ -2,12 +2,13 @@
 
 import pytest
 
-from uptrain.checkpoint.servers import refusal
+from uptrain.checkpoint.servers import layers_added_by_vllm, refusal
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
 from uptrain.recipe import Recipe
 from uptrain.settings import SERVERS, ConvertSettings
-from uptrain.targets.choice import chosen
+from uptrain.targets.choice import candidates, chosen
+from uptrain.targets.windowed import Windowed
 
 SMOL = {
     "model_type": "llama",
@@ -51,6 +52,20 @@ def test_the_best_shape_is_named_as_explicit_options(raw, cache, server, options
 
 
 @pytest.mark.parametrize("server", SERVERS)
+@pytest.mark.parametrize("share", [0.125, 0.3, 0.54])
+def test_at_a_given_context_windows_compete_in_counts_that_vllm_does_not_pad(share, server):
+    raw = SMOL | {"num_hidden_layers": 24}
+    found = dict(candidates(ConvertSettings(model="any", cache=share, server=server, context="8k"), raw))
+    windowed = next(target for target in found if isinstance(target, Windowed))
+    assert not layers_added_by_vllm(windowed.layers, 24 - windowed.layers)
+    for target, converter in found.items():
+        assert Size.of(converter.config()).cached_values(8192) <= share * Size.of(raw).cached_values(8192)
+        assert server != "llama.cpp" or "widen" not in target.options
+    assert (next(iter(found)) == windowed) or (share, server) != (0.54, "vllm")
+    assert "window" not in choose(raw, cache=share, server=server)[0].options
+
+
+@pytest.mark.parametrize("server", SERVERS)
 @pytest.mark.parametrize("share", [0.34, 0.5, 0.77, 1])
 @pytest.mark.parametrize("raw", [SMOL, SMALL, LLAMA_3])
 def test_the_choice_fits_and_loads_and_its_options_give_it_again(raw, share, server):
@@ -71,6 +86,12 @@ def test_the_choice_fits_and_loads_and_its_options_give_it_again(raw, share, ser
         (GEMMA, {"groups": 8, "server": "llama.cpp"}, "not gemma"),
         (GEMMA, {"cache": "25%", "server": "llama.cpp"}, "No shape .* not gemma"),
         (SMOL, {"cache": "25%", "groups": 8}, "only one"),
+        (SMOL, {"window": 512, "latent": 512}, "only one"),
+        (SMOL, {"window": "16k"}, "more than the result's context"),
+        (SMOL, {"window": 512, "windowed_layers": 3}, "more than the model's 2 layers"),
+        (SMOL, {"groups": 8, "windowed_layers": 1}, "needs --window"),
+        (GEMMA, {"window": 512}, "needs Llama's block"),
+        (SMOL | {"model_type": "phi3", "partial_rotary_factor": 0.75}, {"window": 512}, "RoPE on all"),
         (SMOL, {"cache": 25}, "less than or equal to 1"),
         (SMOL, {"latent": 512, "method": "mean"}, "needs --method fit"),
         (SMOL, {"latent": 512, "rope_dim": 63}, "must be even"),

@@ -6,6 +6,7 @@ from tests import launches, tiny
 from tests.training.runs import column, interrupt, run
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.data.curriculum import PROSE, Curriculum
+from uptrain.engine.schedule import Schedule
 from uptrain.engine.trainer import Trainer
 from uptrain.errors import UserError
 from uptrain.training.corpus import Corpus
@@ -22,6 +23,21 @@ def test_distilling_has_drills_that_reach_the_context(converted, corpus, batches
     out = run(converted, corpus, context=60)
     assert read_manifest(out).stages[-1].settings["drills"] == 0.5 and any(batch.answers.any() for batch in batches)
     assert 45 < max(batch.positions.max() for batch in batches) < 60
+
+
+def test_a_context_makes_some_sequences_that_long(converted, corpus, batches):
+    run(converted, corpus, context=64, tokens=18 * 128)
+    long = [batch for batch in batches if len(batch.positions) == 64]
+    assert len(long) == 4 and all(batch.positions.tolist() == list(range(64)) for batch in long)
+    assert sum(len(batch.positions) for batch in batches) == 18 * 128
+
+
+@pytest.mark.parametrize("processes", [1, 2, 3, 8])
+def test_long_sequences_are_the_same_for_any_number_of_processes(processes):
+    shares = [Schedule(32, 7, 20, joined=3).micro_batches(16, rank, processes, 32) for rank in range(processes)]
+    assert len({len(each) for each in shares}) == 1
+    found = sorted(list(part) for each in shares for part in each if part)
+    assert found == [[112, 113, 114], [115, 116, 117], [118]]
 
 
 @pytest.mark.parametrize("options", [{"drills": 0}, {"loss": "ce"}])

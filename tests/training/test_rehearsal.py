@@ -31,10 +31,17 @@ def config(family, layers, hidden, intermediate, heads, kv_heads, vocabulary, ti
     }
 
 
+LONGROPE = {
+    "max_position_embeddings": 131_072,
+    "original_max_position_embeddings": 4096,
+    "sliding_window": 262_144,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [float(n + 1) for n in range(48)]},
+}
 CONFIGS = {
     "meta-llama/Llama-2-7b-hf": config("llama", 32, 4096, 11_008, 32, 32, 32_000),
     "Qwen/Qwen1.5-7B": config("qwen2", 32, 4096, 11_008, 32, 32, 151_936),
     "HuggingFaceTB/SmolLM2-1.7B": config("llama", 24, 2048, 8192, 32, 32, 49_152, tied=True),
+    "microsoft/Phi-3-mini-128k-instruct": config("phi3", 32, 3072, 8192, 32, 32, 32_064) | LONGROPE,
     "70b": config("llama", 80, 8192, 28_672, 64, 8, 32_000),
     "shallow": config("llama", 6, 4096, 11_008, 32, 32, 32_000),
     "experts": config("olmoe", 2, 2048, 1024, 16, 16, 1024) | {"num_experts": 64, "num_experts_per_tok": 8},
@@ -57,11 +64,12 @@ def shallow(**flags):
 def test_each_recipe_fits_its_cards_in_the_time_that_it_states(name, tmp_path):
     before, (gpus, scheme) = set(tmp_path.rglob("*")), (32, " and 4 copies") if "paper" in name else (8, "")
     found = dry_run(load_recipe(name), "train", gpus=gpus, shards=8)
-    assert found.precision.startswith("bfloat16") and "FlashAttention" in found.kernel
+    is_long = bool(found.schedule.joined)
+    assert found.precision.startswith("bfloat16") and ("sdpa" if is_long else "FlashAttention") in found.kernel
     assert found.launch == f"{gpus} cuda processes with FSDP2 in 8 shards{scheme}"
-    assert not found.shortfalls and not found.recomputes
-    stated = re.search(r"([\d,]+) H100-hours", shipped_recipes()[name].read_text())[1]
-    assert found.gpu_hours == pytest.approx(int(stated.replace(",", "")), rel=0.1)
+    assert not found.shortfalls and found.recomputes == is_long
+    stated = re.search(r"([\d,.]+) H100-hours", shipped_recipes()[name].read_text())[1]
+    assert found.gpu_hours == pytest.approx(float(stated.replace(",", "")), rel=0.1)
     assert set(tmp_path.rglob("*")) == before
 
 

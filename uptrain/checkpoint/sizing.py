@@ -23,8 +23,8 @@ _TIED_BY_DEFAULT = {
 _WITH_OWN_CODE = {"baichuan", "chatglm", "internlm", "internlm2", "qwen"}
 # For these, config.json says it all. Other families keep layer patterns and defaults in their config class.
 _SELF_DESCRIBING = (_UNGATED_MLP | _TIED_BY_DEFAULT | {
-    "deepseek_v2", "deepseek_v3", "granite", "llama", "mistral", "mixtral", "olmo", "olmo2", "olmoe", "phi3", "qwen2",
-    "qwen2_moe", "qwen3", "qwen3_moe", "stablelm",
+    "deepseek_v2", "deepseek_v3", "granite", "granite_swa", "llama", "mistral", "mixtral", "olmo", "olmo2", "olmoe",
+    "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "stablelm",
 } | _WITH_OWN_CODE) - {"nemotron_h", "t5", "uptrain_t5"}
 # fmt: on
 # Unless it leaves out one of these, which have unusual defaults.
@@ -33,6 +33,7 @@ _KEY_NEEDED = {
     "falcon": "multi_query",
     "gemma": "head_dim",
     "gpt_bigcode": "multi_query",
+    "granite_swa": "layer_types",
     "qwen3": "head_dim",
 }
 _WINDOW_OF_LAYER_TYPE = {

@@ -139,7 +139,7 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
             deque(fitted.tensors if launch.mesh else [], maxlen=0)
             launch.wait_for_all()
         return None
-    length = (settings.context or converter.context) if any(after.windows) and after.windows != before.windows else 1
+    length = (settings.context or converter.context) if converter.adds_windows else 1
     _announce(target, converter, settings, before, after, length)
     earlier = read_manifest(location.folder)
     parameters = _parameter_count(source.raw_config, source.tied), _parameter_count(config, source.tied)

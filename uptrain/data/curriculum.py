@@ -1,6 +1,6 @@
 """Which sequences are prose and which are drills. Calibration, a fit's steps and uptraining all follow it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 from random import Random
@@ -58,6 +58,13 @@ class Curriculum:
             sequence = {"lookups": drills.lookups, "choices": drills.choices, "copying": drills.copying}[kind]()
         jumps = random.random() < _CHANCE_OF_A_JUMP.get(kind, 0)
         return sequence.with_jump(self.context, random) if jumps else sequence
+
+    def long_sequence(self, number: int, prose: Packed) -> Packed:
+        """One document with no jumps. Half are lookups, since joined prose seldom needs its own beginning."""
+        random = Random(f"{self.seed} long {number}")
+        if random.random() < 0.5:
+            return Drills(prose.token_ids.numpy(), self.tokenizer, random).lookups()
+        return replace(prose, positions=torch.arange(len(prose.positions)))
 
     @cached_property
     def _chat_form(self) -> ChatForm | None:

@@ -31,6 +31,8 @@ _ANSWER_CUES = ("Answer:", "The correct option is", "Correct choice:", "The answ
 _LABELS = ("ABCD", "ABCD", "ABCDE", "abcd", "ABC", "1234")
 _REMEMBER = "\n\nRemember this."
 _TOKENS_PER_ENTRY = 28, 56
+# Past that, a long text is mostly prose between the table and the questions.
+_MOST_KEYS = 80
 _TOKENS_PER_QUESTION = 32
 _TOKENS_PER_COPIED_TOKEN = 12
 
@@ -66,7 +68,7 @@ class Drills:
         random = self.random
         statement, question = random.choice(_LOOKUP_FORMATS)
         room = random.randint(*_TOKENS_PER_ENTRY)
-        keys = random.sample(self.words, min(len(self.words), max(2, self.length // room)))
+        keys = random.sample(self.words, min(len(self.words), _MOST_KEYS, max(2, self.length // room)))
         digits, kind = random.randint(3, 6), random.random()
         values = {
             key: random.choice(self.words) if kind < 0.2 else str(random.randrange(10 ** (digits - 1), 10**digits))

@@ -17,7 +17,7 @@ from uptrain.data.chats import ChatForm
 from uptrain.data.conversations import Conversation
 from uptrain.data.tokens import Tokens, ignoring
 from uptrain.errors import UserError
-from uptrain.runtime.hardware import best_device
+from uptrain.runtime.hardware import best_device, free_memory
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings.numbers import count_in_words
 
@@ -115,7 +115,7 @@ def generate_documents(
 
 def tokens_that_fit(model: PreTrainedModel) -> int:
     """In a cache that leaves most of the memory free."""
-    room = _CACHE_BYTES_ON_CPU if model.device.type == "cpu" else torch.cuda.mem_get_info()[0] // 4
+    room = _CACHE_BYTES_ON_CPU if model.device.type == "cpu" else free_memory(model.device) // 4
     return room // (4 * Geometry.of(model.config).kv_values_per_token)
 
 

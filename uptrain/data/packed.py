@@ -45,12 +45,12 @@ class Packed:
         """Most sequences start inside a document. BOS replaces their first token, which the one before predicts."""
         return replace(self, token_ids=torch.cat([self.token_ids.new_tensor(opening), self.token_ids[len(opening) :]]))
 
-    def with_jump(self, context: int, random: Random) -> "Packed":
-        """A gap in the positions, somewhere in the middle, stands in for a long document."""
+    def with_jump(self, context: int, random: Random, at_least: float = 0) -> "Packed":
+        """A gap in the positions, somewhere in the middle, stands in for a long document. `at_least` is a share."""
         length, documents = len(self.positions), (self.positions == 0).cumsum(0)
         room = max(0, context - length)
         # Half are spread evenly, to reach the context's end, and half by ratio, to cover the shorter distances.
         gap = random.uniform(0, room) if random.random() < 0.5 else room ** random.uniform(0.6, 1)
         cut = max(1, random.randint(2 * length // 5, length // 2))
         after = (torch.arange(length) >= cut) & (documents == documents[cut - 1])
-        return replace(self, positions=self.positions + after * int(gap))
+        return replace(self, positions=self.positions + after * int(max(gap, at_least * room)))

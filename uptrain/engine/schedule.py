@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
+from uptrain.settings.training import LONGEST_DEFAULT_SEQUENCE, STEPS_PER_LONG_STEP
 
 _WARM_UP_SHARE = 0.1
 _SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
-_LONGEST_DEFAULT_SEQUENCE = 2048
 # A batch grows to hold a chat, but not until a small budget has fewer steps than this.
 _FEWEST_STEPS_FOR_CHATS = 16
 _USUAL_VALIDATIONS = 50
@@ -20,6 +20,8 @@ class Schedule:
     seq_len: int
     sequences_per_step: int
     steps: int
+    joined: int | None = None
+    """In every few steps, so many sequences at a time are joined into a long one."""
 
     @classmethod
     def of(cls, settings: TrainSettings, context: int, chat_tokens: int = 0) -> "Schedule":
@@ -32,7 +34,7 @@ class Schedule:
         for_prose = min(batch, max(256, min(512, batch // 4), batch // 8))
         room = settings.batch_tokens or max(batch, settings.budget // _FEWEST_STEPS_FOR_CHATS)
         for_chats = min(2 ** (chat_tokens - 1).bit_length(), 2 ** int(math.log2(room))) if chat_tokens else 0
-        seq_len = settings.seq_len or min(context, _LONGEST_DEFAULT_SEQUENCE, max(for_prose, for_chats))
+        seq_len = settings.seq_len or min(context, LONGEST_DEFAULT_SEQUENCE, max(for_prose, for_chats))
         if seq_len > context:
             raise UserError(f"--seq-len {seq_len} is more than the model's context of {context} tokens.")
         if settings.seq_len and settings.batch_tokens and settings.batch_tokens % seq_len:
@@ -56,8 +58,15 @@ class Schedule:
     def sequences(self, step: int) -> range:
         return range(step * self.sequences_per_step, (step + 1) * self.sequences_per_step)
 
+    def is_long(self, step: int) -> bool:
+        """The first step is, so that a lack of memory shows at once."""
+        return bool(self.joined) and step % STEPS_PER_LONG_STEP == 0
+
     def micro_batches(self, step: int, rank: int, processes: int, tokens: int) -> list[range]:
         """One process's share of a step. All get the same number, some perhaps empty, since each is an exchange."""
+        if self.joined and self.is_long(step):
+            starts = range(0, self.sequences_per_step, self.joined * processes)
+            return [self.sequences(step)[start + rank * self.joined :][: self.joined] for start in starts]
         most = math.ceil(self.sequences_per_step / processes)
         count = math.ceil(most / max(1, tokens // self.seq_len))
         mine = self.sequences(step)[rank::processes]

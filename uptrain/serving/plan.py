@@ -1,23 +1,21 @@
 """`uptrain plan`: what each shape of cache saves and costs, from the config alone."""
 
-import math
 from dataclasses import replace
-from itertools import count
 
 from pydantic import BaseModel
 
 from uptrain.checkpoint.location import locate
-from uptrain.checkpoint.sizing import Size
+from uptrain.checkpoint.roofline import Serving
+from uptrain.checkpoint.sizing import Size, training_flops
 from uptrain.runtime.folders import read_json_object
 from uptrain.runtime.tables import text_table
 from uptrain.settings import PlanSettings
-from uptrain.settings.gpus import CARDS, Card, roofline_seconds, tensor_parallel_sizes
-from uptrain.settings.numbers import GIB, bytes_in_words, count_in_words
+from uptrain.settings.gpus import CARDS, TRAINING_MFU, USABLE_MEMORY, tensor_parallel_sizes
+from uptrain.settings.numbers import bytes_in_words, count_in_words
+from uptrain.settings.training import LONGEST_DEFAULT_SEQUENCE, STEPS_PER_LONG_STEP
 from uptrain.targets import TARGETS
 
 _USUAL_CONTEXT = 8192
-_USABLE_MEMORY = 0.9
-_TRAINING_MFU = 0.4
 _PAPERS_SHARE = 0.05
 _USUAL_PRETRAINING = 2 * 10**12
 
@@ -102,9 +100,8 @@ def plan(settings: PlanSettings) -> Plan:
     stated = {"memory_gb": settings.gpu_memory, "gb_per_second": settings.gpu_bandwidth}
     card = replace(CARDS[settings.gpu], **{key: value for key, value in stated.items() if value})  # type: ignore[arg-type]
     card_name = "GPU" if any(stated.values()) else settings.gpu
-    room = _USABLE_MEMORY * card.memory_gb * GIB
-    gpus = settings.gpus or next(2**n for n in count() if 2 * size.parameters < 2**n * room)
     context = settings.context or min(size.context or _USUAL_CONTEXT, _USUAL_CONTEXT)
+    serving = Serving.of(size, card, context, settings.gpus)
     pretraining = settings.pretrain_tokens or _USUAL_PRETRAINING
     budgets = [round(_PAPERS_SHARE * pretraining), *filter(None, [settings.tokens])]
     targets = (
@@ -116,20 +113,24 @@ def plan(settings: PlanSettings) -> Plan:
             options=name,
             groups=shape.kv_heads,
             parameters=shape.parameters,
-            bits16=_cache(shape, 2, context, settings.batch, card, gpus),
-            fp8=_cache(shape, 1, context, settings.batch, card, gpus),
+            bits16=_cache(shape, 2, settings.batch, serving),
+            fp8=_cache(shape, 1, settings.batch, serving),
             tensor_parallel_sizes=tensor_parallel_sizes(shape.heads, shape.kv_heads),
             training_bytes=_training_bytes(size, shape),
-            budgets=[_budget(size, shape, tokens, card) for tokens in budgets if name],
+            budgets=[
+                Budget(tokens=tokens, gpu_hours=card.training_hours(tokens * _training_flops(size, shape, settings)))
+                for tokens in budgets
+                if name
+            ],
         )
         for name, shape in shapes.items()
     }
     latents = [options.pop(name) for name, shape in shapes.items() if name and shape.latent]
     windows = [options.pop(str(target)) for target in targets if "window" in target.options]
-    notes = [f"Weights are 16-bit, and {_USABLE_MEMORY:.0%} of the memory is used. Tokens/s is a roofline bound."]
+    notes = [f"Weights are 16-bit, and {USABLE_MEMORY:.0%} of the memory is used. Tokens/s is a roofline bound."]
     if targets:
         notes.append(
-            f"Training is distillation at {_TRAINING_MFU:.0%} MFU. Its memory is over all GPUs, before activations. "
+            f"Training is distillation at {TRAINING_MFU:.0%} MFU. Its memory is over all GPUs, before activations. "
             f"The first budget is 5% of {count_in_words(pretraining)} pre-training tokens"
             f"{'' if settings.pretrain_tokens else ', an assumption that --pretrain-tokens replaces'}."
         )
@@ -151,7 +152,7 @@ def plan(settings: PlanSettings) -> Plan:
         context=context,
         batch=settings.batch,
         gpu=f"{card_name} ({card.memory_gb:g} GB, {card.gb_per_second:,g} GB/s)",
-        gpus=gpus,
+        gpus=serving.gpus,
         notes=notes,
         options=list(options.values()),
         latents=latents,
@@ -159,19 +160,12 @@ def plan(settings: PlanSettings) -> Plan:
     )
 
 
-def _cache(size: Size, width: int, context: int, batch: int, card: Card, gpus: int) -> Cache:
-    request, parameters = width * size.cached_values(context), size.parameters
-    # With more GPUs than KV heads, each head's cache is copied. A latent is on every GPU.
-    held = request * (gpus if size.latent else math.ceil(gpus / size.kv_heads))
-    free = max(0.0, gpus * _USABLE_MEMORY * card.memory_gb * GIB - 2 * parameters)
-    read = 2 * (parameters - size.idle_parameters(batch)) + batch * held
-    flops = batch * (2 * (parameters - size.idle_parameters(1)) + size.attention_flops(context))
-    seconds = roofline_seconds(read, flops, card.gb_per_second * 1e9, card.teraflops * 1e12) / gpus
+def _cache(size: Size, width: int, batch: int, serving: Serving) -> Cache:
     return Cache(
         bytes_per_token=width * size.cached_values(1),
-        bytes=batch * request,
-        requests=int(free // max(1, held)),
-        decode_tokens_per_second=batch / seconds,
+        bytes=batch * width * size.cached_values(serving.context),
+        requests=serving.requests(size, 8 * width),
+        decode_tokens_per_second=serving.tokens_per_second(size, batch, 8 * width),
     )
 
 
@@ -181,7 +175,8 @@ def _training_bytes(size: Size, converted: Size) -> int:
     return 16 * (converted.parameters - embeddings) + 2 * (size.parameters - embeddings) + 4 * embeddings
 
 
-def _budget(size: Size, converted: Size, tokens: int, card: Card) -> Budget:
-    idle = size.idle_parameters(1)
-    flops = tokens * (6 * (converted.parameters - idle) + 2 * (size.parameters - idle))
-    return Budget(tokens=tokens, gpu_hours=flops / (_TRAINING_MFU * card.teraflops * 1e12) / 3600)
+def _training_flops(size: Size, converted: Size, settings: PlanSettings) -> float:
+    """For each token. `train --context` makes a few steps that long."""
+    usual = settings.seq_len or min(LONGEST_DEFAULT_SEQUENCE, size.context or LONGEST_DEFAULT_SEQUENCE)
+    short, long = (training_flops(converted, size, length) for length in (usual, max(usual, settings.context or 0)))
+    return short + (long - short) / STEPS_PER_LONG_STEP

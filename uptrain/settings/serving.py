@@ -42,6 +42,8 @@ class PlanSettings(Settings):
     """How many tokens the model was pre-trained on (default: 2T is assumed)."""
     tokens: Count | None = None
     """An uptraining budget to cost as well, such as 500M."""
+    seq_len: Length | None = None
+    """The length of the training sequences to cost (default: 2k, as in train)."""
 
 
 class ExportSettings(Settings):

@@ -25,6 +25,10 @@ from uptrain.settings.numbers import parse_share
 
 Precision = Literal["auto", "bfloat16", "float32"]
 
+LONGEST_DEFAULT_SEQUENCE = 2048
+# Attention makes a long step slow, and it may leave processes idle.
+STEPS_PER_LONG_STEP = 16
+
 
 def _as_mixture(value: object) -> object:
     return ",".join(f"{data}={weight}" for data, weight in value.items()) if isinstance(value, dict) else value
@@ -54,7 +58,7 @@ class TrainSettings(Tracked):
     drills: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=0.9)] | None = None
     """With distill, the share of sequences that are drills for skills (default: half, and less past 4M tokens)."""
     context: Length | None = None
-    """The longest distance that drills reach, by jumps in their positions (default: the conversion's context)."""
+    """The longest distance to train, by jumps in positions and some long sequences (default: the conversion's)."""
     lora_rank: Width = 64
     """With --weights lora, the adapters' rank. K and V train in full."""
     teacher: Name | None = None

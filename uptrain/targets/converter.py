@@ -32,6 +32,8 @@ class Solved:
 class Converter(ABC):
     needs_linear_source = False
     """Whether the output has no place for the source's biases and head norms."""
+    adds_windows = False
+    """Whether what it saves and loses shows only in a long text."""
 
     def __init__(self, raw: RawConfig) -> None:
         self.raw, self.source = raw, parse_config(raw)

@@ -22,6 +22,8 @@ _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
 class WindowedConverter(LlamaBlockConverter):
     """Its waves are those of any grouped heads, and then the numbers of the windowed layers."""
 
+    adds_windows = True
+
     def __init__(self, raw: RawConfig, shape: Windowed) -> None:
         super().__init__(raw, "--window")
         self.shape, layers = shape, self.geometry.layers

@@ -98,7 +98,11 @@ class Corpus:
             pass
 
     def batch(self, sequences: Iterable[int]) -> Batch:
-        return self._as_task([self._sequence(number) for number in sequences])
+        numbers = list(sequences)
+        if self._curriculum and self.schedule.is_long(numbers[0] // self.schedule.sequences_per_step):
+            prose = [self._sources[source].sequence(place) for source, place in map(self.mixture.place, numbers)]
+            return self._as_task([self._curriculum.long_sequence(numbers[0], Packed.joined(prose))])
+        return self._as_task([self._sequence(number) for number in numbers])
 
     def discard_before(self, step: int) -> None:
         self._before_discarding()

@@ -1,9 +1,13 @@
 """How much of a run is drills, and how far they reach."""
 
+from dataclasses import replace
+
 from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.manifest import Manifest
+from uptrain.checkpoint.servers import WINDOWED_TYPE
+from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
 
@@ -24,9 +28,22 @@ def reach_of_drills(settings: TrainSettings, config: PreTrainedConfig, earlier: 
     context = context_of(config)
     if settings.context and settings.context > context:
         raise UserError(f"--context {settings.context} is more than the model's context of {context} tokens.")
-    asked = [
-        stage.settings.get("context") for stage in (earlier.stages if earlier else []) if stage.command == "convert"
-    ]
-    # A sliding window's mask counts tokens, so it would not notice a jump.
-    limits = [settings.context or next(filter(None, reversed(asked)), None), getattr(config, "sliding_window", None)]
-    return min([context, *filter(None, limits)])
+    # Beyond a source's own window, no layer sees a jump.
+    window = None if config.model_type == WINDOWED_TYPE else getattr(config, "sliding_window", None)
+    return min([context, *filter(None, [asked_context(settings, earlier), window])])
+
+
+def with_long_steps(
+    schedule: Schedule, settings: TrainSettings, config: PreTrainedConfig, earlier: Manifest | None
+) -> Schedule:
+    """Where a context was asked for, some sequences really are that long, or as long as a step's batch."""
+    if not (asked_context(settings, earlier) and share_of_drills(settings, config)):
+        return schedule
+    joined = min(schedule.sequences_per_step, reach_of_drills(settings, config, earlier) // schedule.seq_len)
+    return replace(schedule, joined=joined) if joined > 1 else schedule
+
+
+def asked_context(settings: TrainSettings, earlier: Manifest | None) -> int | None:
+    stages = reversed(earlier.stages) if earlier else []
+    asked = (stage.settings.get("context") for stage in stages if stage.command == "convert")
+    return settings.context or next(filter(None, asked), None)

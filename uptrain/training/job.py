@@ -50,7 +50,7 @@ from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
 from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, write_corpus
-from uptrain.training.drilling import reach_of_drills, share_of_drills
+from uptrain.training.drilling import reach_of_drills, share_of_drills, with_long_steps
 from uptrain.training.setup import trainer_for
 from uptrain.training.stores import Stores
 from uptrain.training.survey import readings_in, surveyed
@@ -147,6 +147,7 @@ class _Job:
         drills = None if began_before_drills and not settings.drills else share_of_drills(settings, config)
         reach = reach_of_drills(settings, config, self.earlier)
         self.curriculum = Curriculum(self.tokenizer, drills, reach, settings.seed) if drills else None
+        self.schedule = with_long_steps(self.schedule, settings, config, self.earlier) if drills else self.schedule
         self.identity: dict[str, Any] = asdict(self.schedule) | {
             "model": self.student.fingerprint,
             "teacher": self.source and self.source.fingerprint,

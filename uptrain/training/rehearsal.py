@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -27,8 +28,8 @@ from uptrain.runtime.tables import text_table
 from uptrain.settings import TrainSettings
 from uptrain.settings.gpus import CARDS, TRAINING_MFU, USABLE_MEMORY
 from uptrain.settings.numbers import bytes_in_words
-from uptrain.settings.training import Cluster
-from uptrain.training.drilling import reach_of_drills
+from uptrain.settings.training import STEPS_PER_LONG_STEP, Cluster
+from uptrain.training.drilling import reach_of_drills, with_long_steps
 from uptrain.training.meta_tensors import MetaTensors, fake_processes, local_bytes
 from uptrain.training.setup import method_of
 
@@ -104,6 +105,7 @@ def rehearse(settings: TrainSettings, cluster: Cluster, student: RawConfig, sour
     teacher = hosted_config(source)[0] if source and settings.loss == "distill" else None
     schedule, (gpus, shards) = Schedule.of(settings, context_of(config)), _layout(cluster)
     reach_of_drills(settings, config)
+    schedule = with_long_steps(schedule, settings, config, None)
     dtype = torch.float32 if settings.precision == "float32" else torch.bfloat16
     sizes = Size.of(student), Size.of(teacher) if teacher else None
     if sizes[0].expert_parameters and dtype == torch.float32:
@@ -112,10 +114,15 @@ def rehearse(settings: TrainSettings, cluster: Cluster, student: RawConfig, sour
         mesh = mesh_of(torch.device("cpu"), gpus, shards) if shards > 1 else None
         launch = _Rehearsed(torch.device("cpu"), 0, gpus, mesh, reshards_after_forward(), room=card.usable_bytes)
         trainer, kernel, state_bytes, step_bytes = _first_step(settings, schedule, student, teacher, dtype, launch)
-    flops = training_flops(*sizes, schedule.seq_len, trainer.recomputes)
-    # TF32 has half the speed of bfloat16, and each step takes as long as its busiest process does.
-    tokens = schedule.steps * math.ceil(schedule.sequences_per_step / gpus) * schedule.seq_len
-    hours = card.training_hours(flops * tokens) * dtype.itemsize / 2
+
+    def busiest_flops(joined: int) -> float:
+        """A step takes as long as its busiest process does."""
+        length = joined * schedule.seq_len
+        tokens = math.ceil(schedule.sequences_per_step / joined / gpus) * length
+        return tokens * training_flops(*sizes, length, trainer.recomputes)
+
+    flops = statistics.mean(busiest_flops(n) for n in [schedule.joined or 1] + [1] * (STEPS_PER_LONG_STEP - 1))
+    hours = card.training_hours(flops * schedule.steps) * dtype.itemsize / 2  # TF32 has half the speed of bfloat16.
     precision = "bfloat16, if the source passes its check at the start" if settings.precision == "auto" else None
     return Rehearsal(
         *(schedule, cluster.gpu, precision or settings.precision, kernel, str(launch), trainer.recomputes),
@@ -164,7 +171,11 @@ class _LongDocuments:
         pass
 
     def batch(self, sequences: Iterable[int]) -> Packed:
-        return Packed.joined([Packed.document(torch.zeros(self.schedule.seq_len)) for _ in sequences])
+        """Of the first step, which is a long one if any is."""
+        lengths = [self.schedule.seq_len for _ in sequences]
+        return Packed.joined(
+            [Packed.document(torch.zeros(n)) for n in ([sum(lengths)] if self.schedule.joined else lengths)]
+        )
 
     def discard_before(self, step: int) -> None:
         pass

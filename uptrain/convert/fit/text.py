@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 
@@ -54,6 +54,12 @@ class FitText:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(Packed.joined([*self.windows, *self.long]).token_ids.numpy().tobytes()).hexdigest()
+
+    def judged_across(self, context: int, seed: int) -> "FitText":
+        """With a long jump in every other held-out window."""
+        random, windows = Random(seed), [each for each in self.held_out if isinstance(each, Packed)]
+        windows[::2] = [each.with_jump(context, random, at_least=0.9) for each in windows[::2]]
+        return replace(self, held_out=[*windows])
 
     def batch(self, sequences: Iterable[int]) -> Batch:
         batch = Packed.joined([self.windows[self.plan.calibration + number] for number in sequences])

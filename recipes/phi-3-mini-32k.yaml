@@ -1,0 +1,16 @@
+# Phi-3-mini for texts of 32k tokens, where it keeps 26% of its cache: a fit, then distillation on 100M tokens.
+# Estimated, never run: 3 H100-hours at 40% MFU, for the training alone.
+model: microsoft/Phi-3-mini-128k-instruct
+convert:
+  window: 512
+  windowed_layers: 24
+  context: 32k
+  calibration: self
+train:
+  tokens: 100M
+  data:
+    HuggingFaceFW/fineweb-edu: 80%
+    codeparrot/codeparrot-clean: 12%
+    HuggingFaceTB/finemath:finemath-3plus: 8%
+eval:
+  suite: release

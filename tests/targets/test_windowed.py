@@ -1,0 +1,127 @@
+"""Sliding windows and their sinks. What all targets share is in test_every_target.py."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.conversions import fit_briefly, shaped
+from uptrain.checkpoint.attention import causal_attention
+from uptrain.checkpoint.config import Geometry
+from uptrain.checkpoint.manifest import read_manifest
+from uptrain.checkpoint.servers import layers_added_by_vllm
+from uptrain.convert.fit import statistics
+from uptrain.convert.fit.effort import Plan
+from uptrain.convert.fit.statistics import Attended, StatisticsSum
+from uptrain.errors import UserError
+from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Projections, Statistics
+from uptrain.targets.solving.rotation import Rows, distance_edges
+from uptrain.targets.solving.sinks import NO_SINK, with_sinks
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    fit_briefly(monkeypatch, Plan(window=48, held_out=1, calibration=4, steps=1))
+
+
+def plain_attention(query, key, value, window=None, sinks=None):
+    """[heads, tokens, width], with scores at a scale of 1."""
+    key, value = (each.repeat_interleave(len(query) // len(each), dim=0) for each in (key, value))
+    distances = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
+    scores = (query @ key.mT).masked_fill((distances < 0) | (distances >= (window or 10**9)), -torch.inf)
+    kept = 1 if sinks is None else (scores.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
+    return scores.softmax(-1) @ value * kept
+
+
+@pytest.mark.parametrize("window", [None, 3, 7, 40])
+def test_attention_in_pieces_has_the_plain_outputs_and_gradients(window, monkeypatch):
+    monkeypatch.setattr("uptrain.checkpoint.attention._QUERIES_AT_ONCE", 5)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(4, 18, 8), (2, 18, 8), (2, 18, 8), (4,)]]
+    query, key, value, sinks = inputs
+    found = causal_attention(2 * query[None], key[None], value[None], 0.5, window, sinks)[0]
+    wanted = plain_attention(query, key, value, window, sinks)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (found, wanted)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_constant_logit_stands_for_a_sink_whose_score_follows_the_query(seed):
+    torch.manual_seed(seed)
+    inputs, rows = torch.randn(4000, 13), Rows.of(torch.zeros(0, dtype=torch.long), 4)
+    inputs[:, 0], inputs[:, -1], inputs[0] = 0, 1, torch.eye(13)[[0, -1]].sum(0)
+    query, key, value, output = (torch.randn(shape) / 4 for shape in [(16, 13), (8, 13), (8, 13), (12, 17)])
+    query[:, -1], key[:, 0] = 1, 2  # The first token draws most of the attention, by how much depending on the query.
+    moment = (inputs[1:].T @ inputs[1:] / 3999 + FIRST_TOKEN_WEIGHT * inputs[0].outer(inputs[0])) / 1.1
+    known = Statistics(moment, moment, None, None, None, inputs[0], sink_shares=torch.ones(4))
+
+    def outputs(matrices, text, **options):
+        heads = ((text @ each.T).unflatten(1, (-1, 4)).transpose(0, 1) for each in matrices[:3])
+        mixed = plain_attention(*heads, **options).transpose(0, 1).flatten(1)
+        return mixed @ matrices[3][:, :-1].T + matrices[3][:, -1]
+
+    source = Projections(query, key, value, output)
+    shifted, sinks = with_sinks(source, rows, torch.zeros(1, 0), known, 16, 1.0)
+    # Far into a text, the window and the logit give what the source gives for the first token and that window.
+    wanted = outputs(source, inputs[[0, *range(24, 40)]])[-1]
+    torch.testing.assert_close(outputs(shifted, inputs[:40], window=16, sinks=sinks)[-1], wanted, atol=0.02, rtol=0)
+    assert (outputs(source, inputs[:40], window=16)[-1] - wanted).abs().max() > 0.2
+    early = outputs(shifted, inputs[:16], window=16, sinks=sinks) - outputs(source, inputs[:16])
+    assert early[8:].abs().mean() < 0.02
+    same, none = with_sinks(source, rows, torch.zeros(1, 0), known._replace(sink_shares=torch.zeros(4)), 16, 1.0)
+    assert same is source and (none == NO_SINK).all()
+
+
+def test_the_cost_of_a_window_is_what_it_really_changes(monkeypatch):
+    monkeypatch.setattr(statistics, "_tempered", lambda gradient, answers: gradient)
+    torch.manual_seed(0)
+    query, key, value, gradient = torch.randn(4, 2, 24, 4)
+    sums, positions = StatisticsSum(Geometry(1, 2, 2, 4), 3, 24, torch.device("cpu")), torch.arange(24)
+    sums.add(Attended(torch.randn(24, 3), query, query, key, value, gradient, positions, positions < 0))
+    distances = positions[:, None] - positions
+    seen = (distances >= 0) & ((distances < 8) | (positions == 0))
+    moved = (query @ key.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ value - plain_attention(query, key, value)
+    cost = sums.result().window_costs[distance_edges(24) == 8]
+    assert cost.item() == pytest.approx((moved * gradient).sum((0, 2)).square().sum().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("idle", [0, 1])
+def test_the_layer_that_needs_distance_least_gets_the_window(idle, corpus, tmp_path):
+    model = tiny.model()
+    model.model.layers[idle].self_attn.o_proj.weight.data *= 0.01
+    out = shaped(tiny.save(model, tmp_path / "source"), "out", window=16, calibration=corpus)
+    assert tiny.config_of(out)["layer_types"].index("sliding_attention") == idle
+    card = (out / "README.md").read_text()
+    assert "a window of 16 tokens in 1 layers" in card and "vllm serve" in card and "KV heads merged" not in card
+    with pytest.raises(UserError, match="has windows and sinks already"):
+        shaped(out, "again", groups=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("granite", tiny.VARIANTS["granite"]), ("mistral", {}), ("qwen2", {}), ("phi3", {"partial_rotary_factor": 1.0})],
+)
+def test_each_source_is_exact_within_a_window_as_long_as_its_context(family, options, corpus, tmp_path):
+    model, window = tiny.model(family, **options), 24 if family == "mistral" else 64
+    out = shaped(tiny.save(model, tmp_path / "source"), "out", window=window, calibration=corpus)
+    torch.testing.assert_close(tiny.logits(out, 24), tiny.logits(model, 24), atol=1e-4, rtol=0)
+
+
+def test_head_norms_are_replaced_and_their_cost_is_reported(corpus, tmp_path):
+    source = tiny.save(tiny.model("qwen3", **tiny.VARIANTS["qwen3"]), tmp_path / "source")
+    out = shaped(source, "out", window=16, groups=2, calibration=corpus)
+    assert read_manifest(out).stages[-1].results["held_out_kl_of_linear_source"] > 0
+
+
+def test_a_context_adds_a_long_text_of_which_only_some_queries_are_scored(source, corpus, monkeypatch):
+    fit_briefly(monkeypatch, Plan(window=16, held_out=1, calibration=4, steps=1))
+    monkeypatch.setattr(statistics, "_MOST_TOKENS_IN_FULL", 32)
+    monkeypatch.setattr(statistics, "_SAMPLED_QUERIES", 16)
+    seen, real = [], StatisticsSum.add
+    monkeypatch.setattr(StatisticsSum, "add", lambda self, batch: (seen.append(batch), real(self, batch)))
+    shaped(source, "out", window=16, context=60, calibration=corpus)
+    assert seen[-1].positions.tolist() == list(range(60)) and len(statistics._queries(seen[-1].answers)) <= 16
+
+
+@pytest.mark.parametrize(("windowed", "full", "added"), [(14, 10, 4), (12, 12, 0), (18, 6, 0), (15, 9, 0), (5, 19, 1)])
+def test_vllms_padding(windowed, full, added):
+    assert layers_added_by_vllm(windowed, full) == added
