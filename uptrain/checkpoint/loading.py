@@ -14,8 +14,14 @@ from uptrain.errors import UserError, one_line
 
 
 def load_model(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, config: PreTrainedConfig | None = None
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    config: PreTrainedConfig | None = None,
+    gpus: int = 1,
 ) -> PreTrainedModel:
+    """With several `gpus`, each holds some of the blocks, and they take turns."""
+    spread = gpus > 1 and device.type == "cuda"
     model = auto_class(checkpoint.config).from_pretrained(
         checkpoint.location.folder,
         dtype=dtype,
@@ -23,11 +29,13 @@ def load_model(
         trust_remote_code=False,
         use_safetensors=checkpoint.files[0].suffix == ".safetensors",
         weights_only=True,
+        device_map="balanced" if spread else None,
+        max_memory={gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus)} if spread else None,
     )
     checkpoint.require_unchanged()
     if model.config.model_type == "granite_swa" or getattr(model.config, "kv_lora_rank", None):
         model.config._attn_implementation = PADDED_ATTENTION
-    return model.to(device)
+    return model if spread else model.to(device)
 
 
 def cache_argument(model: PreTrainedModel) -> str:

@@ -1,17 +1,18 @@
-"""What answers a question: lm-eval's back ends, set up to run no code from a checkpoint, or one forward pass."""
+"""What answers a question through transformers: lm-eval's back end, or one forward pass."""
 
 import logging
-from importlib.util import find_spec
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from lm_eval.api.model import LM
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from uptrain.checkpoint.reader import Checkpoint
-from uptrain.errors import UserError
+from uptrain.evaluation.batching import by_batch_size
+
+Arguments = tuple[Any, ...]
 
 # Advice on lm-eval's own command line, which users of ours can't act on, and truncations, which the results count.
 _IRRELEVANT = ("`pretrained` model kwarg", "already-initialized model", "Custom kwargs can be passed", "runcat")
@@ -20,6 +21,25 @@ for _name in ("lm_eval.api.task", "lm_eval.models.huggingface"):
 
 
 class Harness(HFLM):
+    def answers(self, kind: str, questions: list[Arguments], batch_size: int | None) -> Iterator[tuple[int, Any]]:
+        """Each with its question's number. lm-eval takes one batch size a call, whatever the lengths."""
+        writes = kind == "generate_until"
+        for size, numbers in by_batch_size(self._lengths(questions), writes, self.device, batch_size).items():
+            self.batch_size_per_gpu = size
+            answers = getattr(self, kind)([Instance(kind, {}, questions[number], 0) for number in numbers])
+            yield from zip(numbers, answers, strict=True)
+
+    def _lengths(self, questions: list[Arguments]) -> list[int]:
+        """A question's choices share one forward pass, so all count as the longest of them."""
+        after: dict[str, int] = {}
+        for prompt, *rest in questions:
+            after[prompt] = max([after.get(prompt, 0), *map(self._tokens_of, rest)])
+        lengths = {prompt: min(self.max_length, self._tokens_of(prompt) + more) for prompt, more in after.items()}
+        return [lengths[prompt] for prompt, *_ in questions]
+
+    def _tokens_of(self, part: str | dict[str, Any]) -> int:
+        return part.get("max_gen_toks", self.max_gen_toks) if isinstance(part, dict) else len(self.tok_encode(part))
+
     def tok_decode(self, tokens: int | list[int], skip_special_tokens: bool = True) -> str:
         """Decode as a continuation. SentencePiece drops a text's leading space, which breaks Python's indents."""
         if isinstance(tokens, int):
@@ -45,17 +65,3 @@ def loss_of(model: PreTrainedModel, continuation: Continuation) -> float:
     else:
         logits = model(input_ids=torch.cat([prompt, text[:, :-1]], 1), use_cache=False).logits[0, -text.shape[1] :]
     return functional.cross_entropy(logits.float(), text[0]).item()
-
-
-def require_vllm(processes: int) -> None:
-    if not find_spec("vllm"):
-        raise UserError("--backend vllm needs vLLM: `pip install 'lm-eval[vllm]'`.")
-    if processes > 1:
-        raise UserError("vLLM starts its own processes. With --backend vllm, use plain `uptrain eval`.")
-
-
-def vllm_backend(checkpoint: Checkpoint, dtype: torch.dtype, context: int) -> LM:
-    from lm_eval.models.vllm_causallms import VLLM
-
-    name = str(dtype).removeprefix("torch.")
-    return VLLM(str(checkpoint.location.folder), dtype=name, max_model_len=context, trust_remote_code=False)

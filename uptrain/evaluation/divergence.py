@@ -59,6 +59,10 @@ class Reference:
         with self._stump.get_output_embeddings().register_forward_pre_hook(lambda *_: hidden):
             return logits_of(self._stump, {name: row[:, :1] for name, row in passage.inputs.items()})
 
+    def unload(self) -> None:
+        """vLLM needs the memory next."""
+        self.__dict__.pop("_stump", None)
+
     @cached_property
     def _stump(self) -> PreTrainedModel:
         """The model with one block. Its own code then applies whatever scaling or capping its logits get."""

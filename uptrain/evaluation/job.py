@@ -7,7 +7,6 @@ from uptrain.checkpoint.manifest import library_versions, read_manifest
 from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.sizing import Size
 from uptrain.data.sources import documents
-from uptrain.evaluation.backends import require_vllm
 from uptrain.evaluation.benchmarks import Benchmark
 from uptrain.evaluation.cache_size import kv_values_per_token
 from uptrain.evaluation.perplexity import TextScorer
@@ -16,6 +15,7 @@ from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.solutions import Solutions
 from uptrain.evaluation.subject import Subject, require_same_tokens
 from uptrain.evaluation.unseen import Unseen
+from uptrain.evaluation.vllm_engine import require_vllm
 from uptrain.report.comparison import compare, shortfalls
 from uptrain.report.dashboard import log_results
 from uptrain.report.metrics import read_metrics

@@ -62,6 +62,8 @@ class TextScorer:
                 losses.append(Window(tokens=len(passage.labels), mean=loss))
                 divergences.append(Window(tokens=len(passage.labels), mean=divergence))
                 bar.update()
+        if self.reference:
+            self.reference.unload()
         lower_is_better = partial(Score, count=sum(window.tokens for window in losses), higher_is_better=False)
         perplexity = math.exp(min(Window.average(losses), 700))
         scores = {
@@ -121,6 +123,6 @@ def _texts(settings: EvalSettings, subjects: list[Subject], length: int) -> tupl
 
 def _written_by(subject: Subject, tokens: int, length: int, seed: int) -> list[str]:
     checkpoint, device = subject.checkpoint, subject.launch.device
-    writer = load_model(checkpoint, inference_dtype(checkpoint.dtype, device), device)
+    writer = load_model(checkpoint, inference_dtype(checkpoint.dtype, device), device, gpus=subject.gpus)
     written = generate_documents(writer, subject.tokenizer, tokens, length, "evaluation", seed)
     return [subject.tokenizer.decode(ids) for ids in written]

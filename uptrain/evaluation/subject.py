@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -18,16 +18,14 @@ from uptrain.checkpoint.reader import Checkpoint
 from uptrain.data.chats import chat_text
 from uptrain.errors import UserError
 from uptrain.evaluation.answer_cache import AnswerCache, key_of
-from uptrain.evaluation.backends import Continuation, Harness, loss_of, vllm_backend
+from uptrain.evaluation.backends import Arguments, Continuation, Harness, loss_of
+from uptrain.evaluation.placement import gpus_for
+from uptrain.evaluation.vllm_engine import VllmEngine, engine_arguments
 from uptrain.runtime.folders import user_cache
 from uptrain.runtime.hardware import device_name, scoring_dtype
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings import EvalSettings
-
-_USUAL_BATCH = 8
-
-Arguments = tuple[Any, ...]
 
 
 class Subject(LM):
@@ -40,19 +38,24 @@ class Subject(LM):
         if settings.chat_template and not self.tokenizer.chat_template:
             raise UserError(f"{checkpoint.location.name} has no chat template. Leave out --chat-template.")
         self.dtype = scoring_dtype(checkpoint.dtype, launch.device)
-        self.max_length = context_of(checkpoint.config)
+        self.weight_bytes = checkpoint.parameters * self.dtype.itemsize
+        self.gpus = gpus_for(checkpoint.location.name, self.weight_bytes, settings, launch)
+        context = context_of(checkpoint.config)
+        self.max_length: int = min(context, settings.vllm_args.get("max_model_len", context))
 
     @cached_property
     def answers(self) -> AnswerCache:
         settings, device = self.settings, self.launch.device
         versions = library_versions("lm_eval", "tokenizers", *["vllm"] * (settings.backend == "vllm"))
         hardware = device.type if device.type == "cpu" else device_name(device)
-        root = settings.cache_dir or user_cache()
-        return AnswerCache(root, self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions)
+        identity: list[object] = [self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions]
+        if settings.backend == "vllm":
+            identity += [self.max_length, settings.vllm_args | {"gpu_memory_utilization": None}]
+        return AnswerCache(settings.cache_dir or user_cache(), *identity)
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        model = load_model(self.checkpoint, self.dtype, self.launch.device)
+        model = load_model(self.checkpoint, self.dtype, self.launch.device, gpus=self.gpus)
         # Generation would turn NaN into a token without a word.
         model.get_output_embeddings().register_forward_hook(
             lambda _, __, logits: self._require_finite(logits.aminmax())
@@ -60,7 +63,9 @@ class Subject(LM):
         return model
 
     def unload(self) -> None:
-        for name in ("model", "_backend"):
+        if "_vllm" in self.__dict__:
+            self._vllm.close()
+        for name in ("model", "_harness", "_vllm"):
             self.__dict__.pop(name, None)
         gc.collect()
         torch.cuda.empty_cache()
@@ -126,37 +131,36 @@ class Subject(LM):
     def _answer_together(self, kind: str, questions: dict[int, Arguments]) -> dict[int, Any]:
         # A question's choices share one forward pass, so they go to the same process.
         turns = {prompt: n for n, prompt in enumerate(dict.fromkeys(each[0] for each in questions.values()))}
-        launch, answers = self.launch, []
-        mine = {n: each for n, each in questions.items() if turns[each[0]] % launch.processes == launch.rank}
-        if mine and kind == "loss":
-            answers = self._measure_losses([Continuation(*each) for each in mine.values()])
-        elif mine:
-            # On a CPU, batching speeds up generation, but one long prompt already fills the processor.
-            alone = launch.device.type == "cpu" and kind != "generate_until"
-            self._backend.batch_size_per_gpu = self.settings.batch_size or (1 if alone else _USUAL_BATCH)
-            answers = getattr(self._backend, kind)([Instance(kind, {}, each, 0) for each in mine.values()])
-        shares = launch.from_each(dict(zip(mine, answers, strict=True)))
-        return {number: answer for share in shares for number, answer in share.items()}
+        launch, answers = self.launch, {}
+        mine = [number for number, each in questions.items() if turns[each[0]] % launch.processes == launch.rank]
+        for place, answer in self._answer_alone(kind, [questions[number] for number in mine]) if mine else ():
+            answers[mine[place]] = answer
+            self.add_partial(kind, questions[mine[place]], answer)
+        return {number: answer for share in launch.from_each(answers) for number, answer in share.items()}
 
-    def _measure_losses(self, continuations: list[Continuation]) -> list[float]:
-        losses = []
-        with progress_bar("Solutions", len(continuations), "problems") as bar:
-            for continuation in continuations:
-                losses.append(loss_of(self.model, continuation))
-                self.add_partial("loss", continuation, losses[-1])
-                bar.update()
-        return losses
+    def _answer_alone(self, kind: str, questions: list[Arguments]) -> Iterator[tuple[int, Any]]:
+        if kind == "loss":
+            with progress_bar("Solutions", len(questions), "problems") as bar:
+                for number, question in enumerate(questions):
+                    yield number, loss_of(self.model, Continuation(*question))
+                    bar.update()
+        elif self.settings.backend == "vllm":
+            yield from self._vllm.answers(kind, questions)
+        else:
+            yield from self._harness.answers(kind, questions, self.settings.batch_size)
 
     @cached_property
-    def _backend(self) -> LM:
-        if self.settings.backend == "vllm":
-            self.unload()
-            backend = vllm_backend(self.checkpoint, self.dtype, self.max_length)
-        else:
-            kind = "seq2seq" if self.checkpoint.config.is_encoder_decoder else "causal"
-            backend = Harness(pretrained=self.model, backend=kind, tokenizer=self.tokenizer, max_length=self.max_length)
-        backend.set_cache_hook(self)
-        return backend
+    def _harness(self) -> Harness:
+        kind = "seq2seq" if self.checkpoint.config.is_encoder_decoder else "causal"
+        harness = Harness(pretrained=self.model, backend=kind, tokenizer=self.tokenizer, max_length=self.max_length)
+        harness.set_cache_hook(self)
+        return harness
+
+    @cached_property
+    def _vllm(self) -> VllmEngine:
+        self.unload()
+        arguments = engine_arguments(self.settings, self.dtype, self.max_length, self.gpus)
+        return VllmEngine(str(self.checkpoint.location.folder), arguments)
 
 
 def require_same_tokens(subjects: list[Subject], tasks: str) -> None:

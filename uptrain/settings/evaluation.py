@@ -1,7 +1,9 @@
 """The settings of `eval`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from uptrain.settings.fields import (
@@ -16,12 +18,38 @@ from uptrain.settings.fields import (
     Tracked,
     as_list,
 )
+from uptrain.settings.numbers import parse_length
 from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
 DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
 SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
 OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
 SUITE_KEYS = ("tasks", "limit", "answer_tokens", "text", "windows", "recall_lengths", "chat_template", "min_retention")
+_NOT_FOR_VLLM = {
+    "trust_remote_code": "uptrain never runs a checkpoint's own code",
+    "tensor_parallel_size": "give --gpus-per-model",
+    "max_length": "its name there is max_model_len",
+    **dict.fromkeys(("model", "pretrained", "tokenizer", "hf_token"), "vLLM is given each model's local folder"),
+    "data_parallel_size": "eval runs one engine",
+}
+
+
+def _as_vllm_arguments(value: object) -> dict[str, Any]:
+    """From a mapping, or from `name=value,name=value` as lm-eval takes them."""
+    try:
+        given = yaml.safe_load("{" + re.sub(r"(?<=\w)=", ": ", value) + "}") if isinstance(value, str) else value
+    except yaml.YAMLError:
+        given = None
+    if not isinstance(given, dict) or None in given.values():
+        raise ValueError("expected name=value, with commas between them")
+    arguments = {str(name).replace("-", "_"): each for name, each in given.items()}
+    if refused := sorted(arguments.keys() & _NOT_FOR_VLLM):
+        raise ValueError(f"leave out {refused[0]}: {_NOT_FOR_VLLM[refused[0]]}")
+    if "max_model_len" in arguments:
+        context = arguments["max_model_len"] = parse_length(arguments["max_model_len"])
+        if not isinstance(context, int) or context < 16:
+            raise ValueError("max_model_len must be a number of tokens, at least 16")
+    return arguments
 
 
 class EvalSettings(Tracked):
@@ -49,8 +77,12 @@ class EvalSettings(Tracked):
     """Put questions through each model's chat template, except in recall, humaneval and solutions."""
     backend: Literal["transformers", "vllm"] = "transformers"
     """What answers the questions. perplexity, kl and solutions always use transformers."""
+    vllm_args: Annotated[dict[str, Any], BeforeValidator(_as_vllm_arguments)] = {}
+    """Arguments for vLLM's engine, such as max_model_len=16k,gpu_memory_utilization=0.7,enforce_eager=true."""
+    gpus_per_model: Items | None = None
+    """How many GPUs share each model, in either back end (default: the fewest that hold it)."""
     batch_size: Items | None = None
-    """Questions per batch (default: 8, or 1 for multiple choice on a CPU)."""
+    """Questions per batch (default: by their length, so that a batch has up to 16k tokens)."""
     min_retention: Share | None = None
     """Exit with status 3 unless each model keeps this share of each of the first one's scores, such as 0.98."""
     cache_dir: Folder | None = None
@@ -79,4 +111,10 @@ class EvalSettings(Tracked):
     def _a_gate_has_something_to_compare(self) -> Self:
         if self.min_retention and len(self.models) < 2:
             raise ValueError("--min-retention needs at least two models")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_backend(self) -> Self:
+        if self.vllm_args and self.backend != "vllm":
+            raise ValueError("--vllm-args needs --backend vllm")
         return self

@@ -1,0 +1,60 @@
+"""Answer questions through vLLM, by way of lm-eval's back end for it."""
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+
+from uptrain.errors import UserError, one_line
+from uptrain.evaluation.backends import Arguments
+from uptrain.settings import EvalSettings
+
+# vLLM's own share leaves too little for the logits of whole prompts, which it doesn't plan for, and for this process.
+_MEMORY_SHARE = 0.8
+# vLLM batches by tokens itself, and returns only when all is done. This many is what an interruption can lose.
+_QUESTIONS_AT_ONCE = 2048
+
+
+def require_vllm(processes: int) -> None:
+    if not find_spec("vllm"):
+        raise UserError("--backend vllm needs vLLM: `pip install 'lm-eval[vllm]'`.")
+    if processes > 1:
+        raise UserError("vLLM starts its own processes. With --backend vllm, use plain `uptrain eval`.")
+
+
+def engine_arguments(settings: EvalSettings, dtype: torch.dtype, context: int, gpus: int) -> dict[str, Any]:
+    usual = {
+        "dtype": str(dtype).removeprefix("torch."),
+        "gpu_memory_utilization": _MEMORY_SHARE,
+        "max_num_seqs": settings.batch_size,
+        "seed": settings.seed,
+    }
+    fixed = {"max_model_len": context, "tensor_parallel_size": gpus, "trust_remote_code": False}
+    return usual | settings.vllm_args | fixed
+
+
+class VllmEngine:
+    def __init__(self, folder: str, arguments: dict[str, Any]) -> None:
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout holds results alone.
+        from lm_eval.models.vllm_causallms import VLLM
+
+        try:
+            self._harness = VLLM(folder, **arguments)
+        except Exception as error:  # It has no class of its own for a refused argument, or for too little memory.
+            raise UserError(
+                f"vLLM could not start: {one_line(error)} Its log has the cause. If that is memory, raise "
+                "--gpus-per-model, or set max_model_len or gpu_memory_utilization in --vllm-args."
+            ) from None
+
+    def answers(self, kind: str, questions: list[Arguments]) -> Iterator[tuple[int, Any]]:
+        """Each with its question's number."""
+        for start in range(0, len(questions), _QUESTIONS_AT_ONCE):
+            part = questions[start : start + _QUESTIONS_AT_ONCE]
+            yield from enumerate(getattr(self._harness, kind)([Instance(kind, {}, each, 0) for each in part]), start)
+
+    def close(self) -> None:
+        """Its processes hold the GPUs' memory, which the next model needs."""
+        self._harness.model.llm_engine.engine_core.shutdown()
