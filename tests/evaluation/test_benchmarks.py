@@ -12,6 +12,7 @@ from uptrain.evaluation import sets
 from uptrain.evaluation.backends import Harness
 from uptrain.evaluation.benchmarks import Benchmark
 from uptrain.evaluation.recall import DEPTHS, Recall
+from uptrain.evaluation.writing import Written
 from uptrain.settings import EvalSettings
 
 
@@ -31,6 +32,9 @@ class Scripted(LM):
     def loglikelihood(self, requests):
         choices = [request.args[1].strip() for request in requests]
         return [(-float(a != b), False) for a, b in zip(self.generate_until(requests), choices, strict=True)]
+
+    def written(self, prompts):
+        return [Written(self.tokenizer.encode(self.answer(self.tokenizer.decode(each.ids))), True) for each in prompts]
 
     loglikelihood_rolling = None
 
@@ -158,7 +162,7 @@ def read_the_code(prompt):
 
 
 def test_recall_fills_each_length_and_puts_the_fact_at_each_depth():
-    recall = Recall(EvalSettings(models=["m"], out="o", recall_lengths="600,4k"), tiny.tokenizer(), context=1000)
+    recall = Recall(EvalSettings(models=["m"], out="o"), tiny.tokenizer(), [600, 4096], context=1000)
     assert recall.score(Scripted(read_the_code)).value == 1
     assert {question.length for question in recall.questions.values()} == {600, 1000}
     for question in recall.questions.values():
@@ -170,10 +174,10 @@ def test_recall_fills_each_length_and_puts_the_fact_at_each_depth():
 
 @pytest.mark.parametrize("place", [0, 1, 7, -1])
 def test_copying_a_code_from_a_fixed_place_scores_only_chance(place):
-    recall = Recall(EvalSettings(models=["m"], out="o", recall_lengths="1k,2k,3k"), tiny.tokenizer(), context=4096)
+    recall = Recall(EvalSettings(models=["m"], out="o"), tiny.tokenizer(), [1024, 2048], context=4096)
     score = recall.score(Scripted(lambda prompt: re.findall(r"\d+", prompt)[place]))
     stated = [len(set(re.findall(r"\d+", question.prompt))) for question in recall.questions.values()]
-    assert score.chance == pytest.approx(sum(1 / count for count in stated) / 60) and score.chance < 0.02
+    assert score.chance == pytest.approx(sum(1 / count for count in stated) / 80) and score.chance < 0.02
     assert score.value < 0.1
 
 

@@ -1,15 +1,14 @@
 """`uptrain eval`."""
 
-from pathlib import Path
-
 from uptrain.checkpoint.location import locate
-from uptrain.checkpoint.manifest import library_versions, read_manifest
+from uptrain.checkpoint.manifest import library_versions
 from uptrain.checkpoint.reader import open_checkpoint
-from uptrain.checkpoint.sizing import Size
 from uptrain.data.sources import documents
+from uptrain.errors import UserError
 from uptrain.evaluation.benchmarks import Benchmark
-from uptrain.evaluation.cache_size import kv_values_per_token
+from uptrain.evaluation.description import described
 from uptrain.evaluation.perplexity import TextScorer
+from uptrain.evaluation.reach import longest_in_memory, reach_of
 from uptrain.evaluation.recall import Recall
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.solutions import Solutions
@@ -18,17 +17,18 @@ from uptrain.evaluation.unseen import Unseen
 from uptrain.evaluation.vllm_engine import require_vllm
 from uptrain.report.comparison import compare, shortfalls
 from uptrain.report.dashboard import log_results
-from uptrain.report.metrics import read_metrics
 from uptrain.report.page import render_page
-from uptrain.report.results import REPORT, RESULTS, ModelResult, Results
+from uptrain.report.results import REPORT, RESULTS, Results
 from uptrain.report.tracking import require_login, tracked_run
 from uptrain.runtime.folders import require_free, staged, working_on
 from uptrain.runtime.launch import join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, EvalSettings
-from uptrain.settings.evaluation import SOLUTION_TASKS, SOLUTIONS
+from uptrain.settings.evaluation import LONG_PERPLEXITY, SOLUTION_TASKS, SOLUTIONS
 
-_TEXT_TASKS = {"perplexity", "kl"}
+_TEXT_TASKS = {"perplexity", "kl", LONG_PERPLEXITY}
+# vLLM needs room for one request of its whole context. This much holds the prompts of usual benchmarks.
+_LEAST_CONTEXT_OF_VLLM = 8192
 
 Sets = tuple[list[Solutions], list[Benchmark]]
 
@@ -78,7 +78,7 @@ def evaluate(
             (folder / RESULTS).write_text(results.model_dump_json(indent=1) + "\n", encoding="utf-8")
             (folder / REPORT).write_text(render_page(results), encoding="utf-8")
     # Last, so that trouble with W&B can't cost the results.
-    manifest = read_manifest(subjects[-1].checkpoint.location.folder)
+    manifest = subjects[-1].manifest
     with tracked_run("eval", settings.out, settings, manifest.lineage if manifest else None) as run:
         log_results(run, results)
     log.info("Wrote %s and %s", settings.out / RESULTS, settings.out / REPORT)
@@ -92,6 +92,12 @@ def _scored(
     benchmarks: list[Benchmark],
     settings: EvalSettings,
 ) -> Results:
+    tasks, reach = _applicable(settings, subjects), reach_of(subjects, settings.context)
+    lengths = settings.recall_lengths_up_to(reach.longest)
+    longest = longest_in_memory(subjects, max(lengths))
+    if settings.backend == "vllm" and "max_model_len" not in settings.vllm_args:
+        for subject in subjects:
+            subject.max_length = min(subject.max_length, max(reach.longest, longest, _LEAST_CONTEXT_OF_VLLM))
     context = min(subject.max_length for subject in subjects)
     for benchmark in benchmarks:
         benchmark.limit_answers(min(context // 2, settings.answer_tokens or context))  # Prompts need the other half.
@@ -100,13 +106,13 @@ def _scored(
         unseen.require_new(each.name, map("".join, each.problems))
     for benchmark in benchmarks:
         unseen.require_new(benchmark.name, benchmark.texts())
-    text = TextScorer(settings, subjects, unseen) if _TEXT_TASKS & set(settings.tasks) else None
-    recall = [Recall(settings, subjects[0].tokenizer, context)] if "recall" in settings.tasks else []
+    text = TextScorer(settings, tasks, subjects, unseen, reach.longest) if _TEXT_TASKS & set(tasks) else None
+    recall = [Recall(settings, subjects[0].tokenizer, lengths, min(context, longest))] if "recall" in tasks else []
     tests: list[Recall | Benchmark] = [*recall, *benchmarks]
     models = []
     for subject, label in zip(subjects, labels, strict=True):
         log.info("Scoring %s", label)
-        models.append(_described(subject, label))
+        models.append(described(subject, label, reach.context))
         scores = text.scores(subject) if text else {}
         for each in solutions:  # Before the rest, for which vLLM may take all of the GPU's memory.
             log.info("Running %s", each.name)
@@ -114,44 +120,26 @@ def _scored(
         for test in tests:
             log.info("Running %s", test.name)
             scores[test.name] = test.score(subject)
-        models[-1].scores = {task: scores[task] for task in settings.tasks}
+        models[-1].scores = {task: scores[task] for task in tasks}
         subject.dismiss_helpers()
         subject.unload()
     return Results(
-        settings=settings.model_dump(mode="json") | ({"recall_lengths": recall[0].lengths} if recall else {}),
+        settings=settings.model_dump(mode="json"),
         versions=library_versions("lm_eval", *["vllm"] * (settings.backend == "vllm")),
         perplexity_text=text.text_name if text else None,
+        reach=reach,
         models=models,
     )
 
 
-def _described(subject: Subject, label: str) -> ModelResult:
-    checkpoint, width = subject.checkpoint, subject.checkpoint.dtype.itemsize
-    parameters, kv_values = subject.remembered(
-        lambda: (subject.model.num_parameters(), kv_values_per_token(subject.model)), "size"
-    )
-    size = Size.of(checkpoint.raw_config)
-    contexts = [subject.max_length * eighth // 8 for eighth in range(9)]
-    return ModelResult(
-        label=label,
-        model=checkpoint.location.name,
-        fingerprint=checkpoint.fingerprint,
-        stored_dtype=str(checkpoint.dtype).removeprefix("torch."),
-        compute_dtype=str(subject.dtype).removeprefix("torch."),
-        parameters=parameters,
-        kv_bytes_per_token=kv_values * width,
-        kv_bytes_by_context=[(tokens, width * size.cached_values(tokens)) for tokens in contexts],
-        layer_errors=_layer_errors(checkpoint.location.folder),
-        training_curve=[
-            (int(row["tokens"]), row["held_out_perplexity"])
-            for row in read_metrics(checkpoint.location.folder)
-            if "held_out_perplexity" in row
-        ],
-        scores={},
-    )
-
-
-def _layer_errors(folder: Path) -> list[float]:
-    manifest = read_manifest(folder)
-    conversions = [stage for stage in manifest.stages if stage.command == "convert"] if manifest else []
-    return [layer["error"] for stage in conversions[-1:] for layer in stage.results.get("layers", [])]
+def _applicable(settings: EvalSettings, subjects: list[Subject]) -> list[str]:
+    """The default tasks and the suites are for any model, so a task that these can't take is left out."""
+    reasons = {}
+    if any(subject.checkpoint.config.is_encoder_decoder for subject in subjects):
+        reasons[LONG_PERPLEXITY] = "needs a decoder"
+    left_out = [f"{task} {reasons[task]}" for task in settings.tasks if task in reasons]
+    if len(left_out) == len(settings.tasks):
+        raise UserError(f"There is nothing to score: {left_out[0]}.")
+    for reason in left_out:
+        log.info("%s, so it is left out.", reason)
+    return [task for task in settings.tasks if task not in reasons]

@@ -1,10 +1,12 @@
-"""Perplexity and KL divergence over consecutive windows of one text."""
+"""Perplexity and KL divergence over consecutive windows of one text, and perplexity by position in long ones."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice, pairwise
 
 import numpy as np
+import torch
 from torch.nn import functional
 
 from uptrain.checkpoint.loading import load_model
@@ -21,36 +23,59 @@ from uptrain.report.results import Score, Window
 from uptrain.runtime.hardware import inference_dtype
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings import SELF, EvalSettings
+from uptrain.settings.evaluation import LONG_PERPLEXITY
 
 WINDOW = 512
+_STRETCHES = 8
+MOST_TOKENS_SCORED = _STRETCHES * WINDOW
+"""In one long text. Logits for all of 128k tokens would take 78 GB at a vocabulary of 152k."""
 # More than any tokenizer puts in one token on average, so that this much text fills the windows.
 _CHARACTERS_PER_TOKEN = 16
 
 
 class TextScorer:
-    """Both figures come from one pass over each window."""
+    """Perplexity and KL come from one pass over each window."""
 
-    def __init__(self, settings: EvalSettings, subjects: list[Subject], unseen: Unseen) -> None:
-        self.tasks, self.first = settings.tasks, subjects[0]
+    def __init__(
+        self, settings: EvalSettings, tasks: list[str], subjects: list[Subject], unseen: Unseen, longest: int
+    ) -> None:
+        self.tasks, self.first = tasks, subjects[0]
         require_same_tokens(subjects, "perplexity or kl")
         config = self.first.checkpoint.config
         corruption = SpanCorruption(self.first.tokenizer, config) if config.is_encoder_decoder else None
         length = min(WINDOW, *(subject.max_length for subject in subjects))
-        texts, self.text_name = _texts(settings, subjects, length)
+        tokens = max(settings.windows * length, longest if LONG_PERPLEXITY in tasks else 0)
+        texts, self.text_name = _texts(settings, subjects, length, tokens)
         if settings.text != SELF:
             texts[0], self.text_name = unseen.part_of(texts[0], self.text_name)
         self.text_name += ", under span corruption" if corruption else ""
-        self.windows = [
-            Passage.of(window, corruption)
-            for ids in self.first.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-            for window in _windows(ids, length, opening_ids(self.first.tokenizer))
-        ][: settings.windows if len(texts) == 1 else None]
+        rows = self.first.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+        opening = opening_ids(self.first.tokenizer)
+        windows = (Passage.of(window, corruption) for ids in rows for window in _windows(ids, length, opening))
+        self.windows = list(islice(windows, settings.windows if len(texts) == 1 else None))
         if not self.windows:
             raise UserError("The text for perplexity has fewer than two tokens. Give a longer --text.")
+        long = list(islice(_windows([token for ids in rows for token in ids], longest, opening), tokens // longest))
+        self.long_texts = [ids for ids in long if len(ids) == len(long[0])]
         self.reference = Reference(self.first) if "kl" in self.tasks and len(subjects) > 1 else None
 
     def scores(self, subject: Subject) -> dict[str, Score]:
         """The first model has to be scored first."""
+        scores = self._in_windows(subject) if {"perplexity", "kl"} & set(self.tasks) else {}
+        return scores | ({LONG_PERPLEXITY: self._by_position(subject)} if LONG_PERPLEXITY in self.tasks else {})
+
+    def _by_position(self, subject: Subject) -> Score:
+        windows = []
+        with progress_bar("Long perplexity", len(self.long_texts), "texts") as bar:
+            for ids in self.long_texts:
+                stretches = _stretches(len(ids))
+                losses = subject.remembered(partial(_losses_in, stretches, ids, subject), "stretches", ids)
+                for stretch, loss in zip(stretches, losses, strict=True):
+                    windows.append(Window(tokens=len(stretch), mean=loss, position=stretch.stop))
+                bar.update()
+        return _perplexity_of(windows)
+
+    def _in_windows(self, subject: Subject) -> dict[str, Score]:
         against = self.first.answers.folder.name if self.reference and subject is not self.first else None
         losses, divergences = [], []
         with progress_bar("Perplexity", len(self.windows), "windows") as bar:
@@ -64,13 +89,11 @@ class TextScorer:
                 bar.update()
         if self.reference:
             self.reference.unload()
-        lower_is_better = partial(Score, count=sum(window.tokens for window in losses), higher_is_better=False)
-        perplexity = math.exp(min(Window.average(losses), 700))
-        scores = {
-            "perplexity": lower_is_better(metric="perplexity", value=perplexity, windows=losses),
-            "kl": lower_is_better(metric="kl", value=Window.average(divergences), windows=divergences),
-        }
-        return {name: score for name, score in scores.items() if name in self.tasks}
+        perplexity = _perplexity_of(losses)
+        kl = perplexity.model_copy(
+            update={"metric": "kl", "value": Window.average(divergences), "windows": divergences}
+        )
+        return {"perplexity": perplexity, "kl": kl}
 
     def _measure(self, subject: Subject, passage: Passage) -> tuple[float, float]:
         reference, is_first = self.reference, subject is self.first
@@ -87,6 +110,27 @@ class TextScorer:
         return loss, functional.kl_div(predicted, wanted, reduction="batchmean", log_target=True).item()
 
 
+def _perplexity_of(losses: list[Window]) -> Score:
+    value, count = math.exp(min(Window.average(losses), 700)), sum(window.tokens for window in losses)
+    return Score(metric="perplexity", value=value, count=count, higher_is_better=False, windows=losses)
+
+
+def _stretches(length: int) -> list[range]:
+    """The places of the tokens to predict: the end of each eighth of a text."""
+    ends = sorted({max(1, length * part // _STRETCHES) for part in range(_STRETCHES + 1)})
+    return [range(max(start, stop - WINDOW), stop) for start, stop in pairwise(ends)]
+
+
+def _losses_in(stretches: list[range], ids: list[int], subject: Subject) -> list[float]:
+    """In one pass, since scaled RoPE can depend on the whole length. Only those places reach the output head."""
+    places = [place for stretch in stretches for place in stretch]
+    before = [place - 1 for place in places]
+    with subject.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, before]):
+        logits = logits_of(subject.model, {"input_ids": torch.tensor([ids])})
+    losses = functional.cross_entropy(logits, torch.tensor(ids)[places].to(logits.device), reduction="none")
+    return [each.mean().item() for each in losses.split([len(stretch) for stretch in stretches])]
+
+
 def _windows(ids: list[int], length: int, opening: list[int]) -> Iterator[list[int]]:
     """A model that always saw BOS first predicts far worse without it, so each window has it, once."""
     start = 0
@@ -98,10 +142,10 @@ def _windows(ids: list[int], length: int, opening: list[int]) -> Iterator[list[i
         start = stop
 
 
-def _texts(settings: EvalSettings, subjects: list[Subject], length: int) -> tuple[list[str], str]:
+def _texts(settings: EvalSettings, subjects: list[Subject], length: int, tokens: int) -> tuple[list[str], str]:
     """Texts that no model here was fitted or trained on, and a description of them. No window spans two."""
     first, tokenizer = subjects[0], subjects[0].tokenizer
-    characters = settings.windows * length * _CHARACTERS_PER_TOKEN
+    characters = tokens * _CHARACTERS_PER_TOKEN
     if settings.text is None:
         return [wikitext(settings.data_dir)[:characters]], "the WikiText-2 test set"
     if settings.text == SELF:

@@ -1,22 +1,24 @@
-"""Retrieval from the context: many keys each get a code, and one key's is asked for at the end."""
+"""Retrieval from the context: many keys each get a code, and some are asked for, one at a time, at the end."""
 
 import random
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, groupby, takewhile
 
-from lm_eval.api.instance import Instance
 from transformers import PreTrainedTokenizerBase
 
 from uptrain.evaluation import sets
 from uptrain.evaluation.subject import Subject
+from uptrain.evaluation.writing import Prompt
 from uptrain.report.results import Answer, Score
 from uptrain.settings import EvalSettings
 
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 """The middle of each fifth. The fact is anywhere in its fifth, so that copying from a fixed place gains nothing."""
-_QUESTIONS_PER_CELL = 4
+_TEXTS_PER_LENGTH, _QUESTIONS_PER_FIFTH = 4, 2
 _ANSWER_TOKENS = 8
 _CODES = range(1000, 10_000)
 _KEYS = """
@@ -42,74 +44,102 @@ _FILLER = (
 class Question:
     length: int
     depth: float
-    prompt: str
+    text: str
+    """Other questions are asked of it too."""
+    ending: str
     code: str
     codes: int
-    """How many the prompt states."""
+    """How many the text states."""
+
+    @property
+    def prompt(self) -> str:
+        return self.text + self.ending
 
 
 class Recall:
     name = "recall"
 
-    def __init__(self, settings: EvalSettings, tokenizer: PreTrainedTokenizerBase, context: int) -> None:
-        self.lengths = sorted({min(length, context) for length in settings.recall_lengths})
-        self._cut_length = context if max(settings.recall_lengths) > context else None
-        cells = [(length, depth, n) for length in self.lengths for depth in DEPTHS for n in range(_QUESTIONS_PER_CELL)]
-        self.total = len(cells)
-        self.questions = {
-            number: _question(*cells[number][:2], tokenizer, random.Random(f"{settings.seed} {cells[number]}"))
-            for number in sets.sample(self.total, settings.limit, settings.seed)
-        }
+    def __init__(
+        self, settings: EvalSettings, tokenizer: PreTrainedTokenizerBase, lengths: list[int], context: int
+    ) -> None:
+        self._cut_length = context if max(lengths) > context else None
+        tokens_in = cache(lambda text: len(tokenizer(text, add_special_tokens=False).input_ids))
+        everything = [
+            question
+            for length in sorted({min(length, context) for length in lengths})
+            for number in range(_TEXTS_PER_LENGTH)
+            for question in _questions(length, tokens_in, random.Random(f"{settings.seed} {length} {number}"))
+        ]
+        self.total = len(everything)
+        self.questions = {n: everything[n] for n in sets.sample(self.total, settings.limit, settings.seed)}
 
     def score(self, subject: Subject) -> Score:
-        options = {"until": ["\n"], "max_gen_toks": _ANSWER_TOKENS, "do_sample": False}
-        prompts = [question.prompt for question in self.questions.values()]
-        responses = subject.generate_until([Instance("generate_until", {}, (p, options), 0) for p in prompts])
-        sizes = map(len, subject.tokenizer(prompts, verbose=False).input_ids)
+        questions = list(self.questions.values())
+        prompts = [
+            prompt
+            for _, together in groupby(questions, lambda question: question.text)
+            for prompt in _prompts([question.prompt for question in together], subject)
+        ]
+        responses = [subject.tokenizer.decode(each.ids, skip_special_tokens=True) for each in subject.written(prompts)]
         answers = [
             Answer(
                 task=self.name,
                 question=number,
-                correct=bool(re.match(rf"\s*{question.code}(?!\d)", response)),
-                response=response,
-                asked=question.prompt.rpartition(". ")[2],
+                correct=bool(re.match(rf" *{question.code}(?!\d)", response)),
+                response=response.partition("\n")[0],
+                asked=question.ending.strip(),
                 expected=question.code,
-                truncated=size + _ANSWER_TOKENS > subject.max_length,
+                truncated=len(prompt.ids) + _ANSWER_TOKENS > subject.max_length,
                 length=question.length,
                 depth=question.depth,
             )
-            for (number, question), response, size in zip(self.questions.items(), responses, sizes, strict=True)
+            for (number, question), prompt, response in zip(self.questions.items(), prompts, responses, strict=True)
         ]
         return Score.of(
             answers,
             metric="exact_match",
             total=self.total,
             shots=0,
-            chance=statistics.mean(1 / question.codes for question in self.questions.values()),
+            chance=statistics.mean(1 / question.codes for question in questions),
             shortened=sum(answer.length == self._cut_length for answer in answers),
-            prompts={self.name: prompts[0]},
+            prompts={self.name: questions[0].prompt},
         )
 
 
-def _question(length: int, depth: float, tokenizer: PreTrainedTokenizerBase, chooser: random.Random) -> Question:
-    """As many facts as fit, and filler only once every key is used."""
-    keys, codes = chooser.sample(_KEYS, len(_KEYS)), chooser.sample(_CODES, len(_KEYS))
-    fact, *decoys = (f"Code {key} is {code}." for key, code in zip(keys, codes, strict=True))
-    # Wording matters to small models: among 75 codes SmolLM2-135M got 12 of 12 with this, and 2 with a bare repeat.
-    ending = f" Again, code {keys[0]} is"
+def _prompts(texts: list[str], subject: Subject) -> list[Prompt]:
+    """Each is tokenised whole, so that sharing its start changes no token."""
+    rows = [tuple(ids) for ids in subject.tokenizer(texts, verbose=False).input_ids]
+    columns = zip(*(ids[:-1] for ids in rows), strict=False)
+    start = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+    return [Prompt(start, ids[len(start) :], _ANSWER_TOKENS) for ids in rows]
 
-    def sentences() -> Iterator[str]:
-        yield from decoys
+
+def _questions(length: int, tokens_in: Callable[[str], int], chooser: random.Random) -> Iterator[Question]:
+    """About one text, which has as many facts as fit, and filler only once every key is used."""
+    keys, codes = chooser.sample(_KEYS, len(_KEYS)), chooser.sample(_CODES, len(_KEYS))
+    # Wording matters to small models: among 75 codes SmolLM2-135M got 12 of 12 with this, and 2 with a bare repeat.
+    facts = {
+        f"Code {key} is {code}.": (f" Again, code {key} is", str(code)) for key, code in zip(keys, codes, strict=True)
+    }
+
+    def candidates() -> Iterator[str]:
+        yield from facts
         while True:
             yield " ".join(map(chooser.choice, _FILLER)) + "."
 
-    room, others = length - _ANSWER_TOKENS - len(tokenizer(f" {fact}{ending}").input_ids) - 2, []
-    for sentence in sentences():
-        room -= len(tokenizer(f" {sentence}", add_special_tokens=False).input_ids)
-        if room < 0:
+    spare = 4  # For special tokens, and a first word that is split otherwise without its space.
+    room = length - _ANSWER_TOKENS - max(tokens_in(ending) for ending, _ in facts.values()) - spare
+    sentences: list[str] = []
+    for sentence in candidates():
+        room -= tokens_in(f" {sentence}")
+        if room < 0 and sentences:
             break
-        others.append(sentence)
-    chooser.shuffle(others)
-    place = depth + (chooser.random() - 0.5) / len(DEPTHS)
-    others.insert(int(place * (len(others) + 1)), fact)
-    return Question(length, depth, " ".join(others) + ending, str(codes[0]), min(len(others), len(_KEYS)))
+        sentences.append(sentence)
+    chooser.shuffle(sentences)
+    text, by_fifth = " ".join(sentences), [list[str]() for _ in DEPTHS]
+    for sentence, end in zip(sentences, accumulate(len(each) + 1 for each in sentences), strict=True):
+        if sentence in facts:
+            by_fifth[len(DEPTHS) * (end - len(sentence) // 2) // (len(text) + 1)].append(sentence)
+    for depth, stated in zip(DEPTHS, by_fifth, strict=True):
+        for fact in chooser.sample(stated, min(len(stated), _QUESTIONS_PER_FIFTH)):
+            yield Question(length, depth, text, *facts[fact], codes=min(len(sentences), len(facts)))

@@ -13,14 +13,16 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_model, load_tokenizer
-from uptrain.checkpoint.manifest import library_versions
+from uptrain.checkpoint.manifest import Stage, library_versions, read_manifest
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.checkpoint.sizing import Size
 from uptrain.data.chats import chat_text
 from uptrain.errors import UserError
 from uptrain.evaluation.answer_cache import AnswerCache, key_of
 from uptrain.evaluation.backends import Arguments, Continuation, Harness, loss_of
 from uptrain.evaluation.placement import gpus_for
 from uptrain.evaluation.vllm_engine import VllmEngine, engine_arguments
+from uptrain.evaluation.writing import Prompt, Writer, Written
 from uptrain.runtime.folders import user_cache
 from uptrain.runtime.hardware import device_name, scoring_dtype
 from uptrain.runtime.launch import Launch
@@ -38,10 +40,17 @@ class Subject(LM):
         if settings.chat_template and not self.tokenizer.chat_template:
             raise UserError(f"{checkpoint.location.name} has no chat template. Leave out --chat-template.")
         self.dtype = scoring_dtype(checkpoint.dtype, launch.device)
+        self.size, self.manifest = Size.of(checkpoint.raw_config), read_manifest(checkpoint.location.folder)
         self.weight_bytes = checkpoint.parameters * self.dtype.itemsize
         self.gpus = gpus_for(checkpoint.location.name, self.weight_bytes, settings, launch)
         context = context_of(checkpoint.config)
         self.max_length: int = min(context, settings.vllm_args.get("max_model_len", context))
+
+    @property
+    def conversion(self) -> Stage | None:
+        """The last, which gave the model its shape."""
+        stages = self.manifest.stages if self.manifest else []
+        return next((stage for stage in reversed(stages) if stage.command == "convert"), None)
 
     @cached_property
     def answers(self) -> AnswerCache:
@@ -92,6 +101,15 @@ class Subject(LM):
     def losses(self, continuations: list[Continuation]) -> list[float]:
         return self._ask("loss", [*continuations])
 
+    def written(self, prompts: list[Prompt]) -> list[Written]:
+        """A prompt that is too long loses its start."""
+
+        def fitted(prompt: Prompt) -> Prompt:
+            room = self.max_length - prompt.answer_tokens
+            return prompt if len(prompt.ids) <= room else prompt._replace(start=tuple(prompt.ids[-room:]), ending=())
+
+        return [Written(*answer) for answer in self._ask("write", [*map(fitted, prompts)])]
+
     def non_finite_error(self) -> UserError:
         return UserError(f"{self.checkpoint.location.name} gives non-finite predictions. Its weights are damaged.")
 
@@ -129,7 +147,7 @@ class Subject(LM):
         return [fresh[number] if number in fresh else self.answers.known[key] for number, key in enumerate(keys)]
 
     def _answer_together(self, kind: str, questions: dict[int, Arguments]) -> dict[int, Any]:
-        # A question's choices share one forward pass, so they go to the same process.
+        # A question's choices, or a text's questions, share one forward pass, so they go to the same process.
         turns = {prompt: n for n, prompt in enumerate(dict.fromkeys(each[0] for each in questions.values()))}
         launch, answers = self.launch, {}
         mine = [number for number, each in questions.items() if turns[each[0]] % launch.processes == launch.rank]
@@ -146,6 +164,12 @@ class Subject(LM):
                     bar.update()
         elif self.settings.backend == "vllm":
             yield from self._vllm.answers(kind, questions)
+        elif kind == "write":
+            writer, prompts = Writer(self.model, self.tokenizer), [Prompt(*each) for each in questions]
+            with progress_bar("Answering", len(prompts), "questions") as bar:
+                for answer in writer.answers(prompts, self.settings.batch_size):
+                    yield answer
+                    bar.update()
         else:
             yield from self._harness.answers(kind, questions, self.settings.batch_size)
 

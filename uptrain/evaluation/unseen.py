@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from uptrain.checkpoint.manifest import read_manifest
 from uptrain.data.identity import data_identity, with_present_identities
 from uptrain.data.seen import STRETCH_CHARACTERS, Hasher, Hashes, Seen
 from uptrain.data.tokens import Tokens
@@ -23,7 +22,7 @@ _MOST_OF_A_SET, _FEWEST_MARKS_OF_A_SET = 0.1, 3
 
 def was_learned_from(data: str, subjects: list[Subject]) -> bool:
     """Whether it is the very data that a stage was given, so that its held-out part is known."""
-    manifests = filter(None, (read_manifest(subject.checkpoint.location.folder) for subject in subjects))
+    manifests = filter(None, (subject.manifest for subject in subjects))
     used = "\n".join(stage.data or "" for manifest in manifests for stage in manifest.stages)
     return bool(used) and data_identity(data) in with_present_identities(used, [data]).splitlines()
 

@@ -10,6 +10,7 @@ from lm_eval.api.instance import Instance
 
 from uptrain.errors import UserError, one_line
 from uptrain.evaluation.backends import Arguments
+from uptrain.evaluation.writing import Prompt, Written
 from uptrain.settings import EvalSettings
 
 # vLLM's own share leaves too little for the logits of whole prompts, which it doesn't plan for, and for this process.
@@ -53,7 +54,21 @@ class VllmEngine:
         """Each with its question's number."""
         for start in range(0, len(questions), _QUESTIONS_AT_ONCE):
             part = questions[start : start + _QUESTIONS_AT_ONCE]
-            yield from enumerate(getattr(self._harness, kind)([Instance(kind, {}, each, 0) for each in part]), start)
+            if kind == "write":
+                yield from enumerate(self._written([Prompt(*each) for each in part]), start)
+            else:
+                yield from enumerate(getattr(self._harness, kind)([Instance(kind, {}, q, 0) for q in part]), start)
+
+    def _written(self, prompts: list[Prompt]) -> list[Written]:
+        """vLLM finds the starts that prompts share by itself."""
+        from vllm import SamplingParams, TokensPrompt
+
+        requests = self._harness.model.generate(
+            [TokensPrompt(prompt_token_ids=prompt.ids) for prompt in prompts],
+            [SamplingParams(temperature=0, max_tokens=prompt.answer_tokens, detokenize=False) for prompt in prompts],
+        )
+        answers = [(list(each.outputs[0].token_ids), each.outputs[0].finish_reason == "stop") for each in requests]
+        return [Written(ids[:-1] if stopped else ids, stopped) for ids, stopped in answers]
 
     def close(self) -> None:
         """Its processes hold the GPUs' memory, which the next model needs."""

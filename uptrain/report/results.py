@@ -36,6 +36,8 @@ class Window(BaseModel):
     tokens: int
     mean: float
     """The loss or divergence, in nats a token."""
+    position: int | None = None
+    """In a long text, where the stretch ends."""
 
     @staticmethod
     def average(windows: "list[Window]") -> float:
@@ -106,11 +108,26 @@ class ModelResult(BaseModel):
     parameters: int
     kv_bytes_per_token: int
     """Counted in a real cache, at the width of the stored dtype."""
+    kv_bytes: int | None = None
+    """For one request of the whole context, where windows count."""
     kv_bytes_by_context: list[tuple[int, int]] = []
     layer_errors: list[float] = []
     training_curve: list[tuple[int, float]] = []
     """Tokens, and perplexity on the run's own held-out text."""
     scores: dict[str, Score]
+
+    def cache_share(self, first: "ModelResult") -> float:
+        """At the whole context. Results of release 0.1.0 know only one token's."""
+        return (self.kv_bytes or self.kv_bytes_per_token) / (first.kv_bytes or first.kv_bytes_per_token)
+
+
+class Reach(BaseModel):
+    context: int
+    """What the verdict is for: --context, the conversion's, or else the models' own."""
+    longest: int
+    """The most of it that could be tested."""
+    limit: str | None = None
+    """Why that is less: time, memory or max_model_len."""
 
 
 class Results(BaseModel):
@@ -118,6 +135,7 @@ class Results(BaseModel):
     settings: dict[str, Any]
     versions: dict[str, str]
     perplexity_text: str | None
+    reach: Reach | None = None
     shortfalls: list[str] = []
     """Why --min-retention was not met."""
     models: list[ModelResult]

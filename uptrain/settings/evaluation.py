@@ -10,6 +10,7 @@ from uptrain.settings.fields import (
     Count,
     Folder,
     Items,
+    Length,
     Lengths,
     Name,
     Seed,
@@ -21,10 +22,14 @@ from uptrain.settings.fields import (
 from uptrain.settings.numbers import parse_length
 from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
-DEFAULT_TASKS = ("perplexity", "kl", "recall", "mmlu", "gsm8k", "humaneval")
+LONG_PERPLEXITY = "long_perplexity"
+DEFAULT_TASKS = ("perplexity", "kl", LONG_PERPLEXITY, "recall", "mmlu", "gsm8k", "humaneval")
 SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
 OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
-SUITE_KEYS = ("tasks", "limit", "answer_tokens", "text", "windows", "recall_lengths", "chat_template", "min_retention")
+SUITE_KEYS = (
+    *("tasks", "limit", "answer_tokens", "text", "windows", "context", "recall_lengths"),
+    *("chat_template", "min_retention"),
+)
 _NOT_FOR_VLLM = {
     "trust_remote_code": "uptrain never runs a checkpoint's own code",
     "tensor_parallel_size": "give --gpus-per-model",
@@ -60,7 +65,8 @@ class EvalSettings(Tracked):
     suite: Name | None = None
     """Start from a named set of these options: quick, release, commonsense, or a YAML file."""
     tasks: Annotated[list[Name], BeforeValidator(as_list), Field(min_length=1)] = list(DEFAULT_TASKS)
-    """perplexity, kl, recall, mmlu, gsm8k, humaneval (these by default), solutions or any lm-eval task, with commas."""
+    """With commas: perplexity, kl, long_perplexity, recall, mmlu, gsm8k, humaneval (these by default), solutions
+    or any lm-eval task."""
     data_dir: Folder | None = None
     """Read the sets from this folder, in their original formats, instead of the hub."""
     limit: Count | None = None
@@ -68,15 +74,17 @@ class EvalSettings(Tracked):
     answer_tokens: SequenceTokens | None = None
     """Cut written answers off here, since a damaged model rambles (default: the task's limit; 1,024 in humaneval)."""
     text: Name | None = None
-    """Text for perplexity and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
+    """Text for the perplexities and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
     windows: Items = 40
-    """How many windows of 512 tokens perplexity and kl are measured on."""
+    """How many windows of 512 tokens perplexity and kl are measured on. long_perplexity reads as many tokens."""
+    context: Length | None = None
+    """The length to judge at, such as 32k (default: what the conversion was made for, as far as time allows)."""
     recall_lengths: Lengths = [256, 1024, 4096]
-    """The prompts' lengths in tokens, each cut to the models' context (default: 256,1024,4096)."""
+    """The prompts' lengths in tokens, each cut to the models' context (default: 256,1k,4k and so on, to --context)."""
     chat_template: bool = False
     """Put questions through each model's chat template, except in recall, humaneval and solutions."""
     backend: Literal["transformers", "vllm"] = "transformers"
-    """What answers the questions. perplexity, kl and solutions always use transformers."""
+    """What answers the questions. The perplexities, kl and solutions always use transformers."""
     vllm_args: Annotated[dict[str, Any], BeforeValidator(_as_vllm_arguments)] = {}
     """Arguments for vLLM's engine, such as max_model_len=16k,gpu_memory_utilization=0.7,enforce_eager=true."""
     gpus_per_model: Items | None = None
@@ -91,6 +99,15 @@ class EvalSettings(Tracked):
     """Run generated code with no sandbox. It can then read and change your files."""
     seed: Seed = 0
     """Seed for everything random."""
+
+    def recall_lengths_up_to(self, longest: int) -> list[int]:
+        """Lengths that the user named stand, even beyond it."""
+        if "recall_lengths" in self.model_fields_set:
+            return self.recall_lengths
+        lengths = [*self.recall_lengths]
+        while lengths[-1] < longest:
+            lengths.append(4 * lengths[-1])
+        return [*(length for length in lengths if length < longest), longest]
 
     @model_validator(mode="before")
     @classmethod
