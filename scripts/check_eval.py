@@ -1,10 +1,12 @@
 """Check `uptrain eval` on the real sets, into eval/checks.json.
 
 `sets` scores known answers. `lm-eval` compares each response, and the time taken, with lm-eval's own command line.
+`rounding` compares perplexity under a rounded cache with llama.cpp's, whose programs have to be on the PATH.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,18 +15,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import lm_eval.tasks
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from measuring import record
 from tokenizers import SentencePieceBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from uptrain.checkpoint.rounding import rounded_cache
 from uptrain.data.files import read_records
 from uptrain.evaluation import sets
 from uptrain.evaluation.backends import Harness
 from uptrain.evaluation.benchmarks import Benchmark
 from uptrain.report.results import Results
-from uptrain.settings import EvalSettings
+from uptrain.serving.export import export
+from uptrain.settings import EvalSettings, ExportSettings
 
 STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
 
@@ -130,15 +135,37 @@ def check_against_lm_eval(model: str, data_dir: Path, limit: int, batch_size: in
     record("checks", f"{model} beside lm-eval at batch size {batch_size}", figures)
 
 
+@torch.no_grad()
+def check_rounding(name: str, data_dir: Path, folder: Path, window: int = 512, windows: int = 4) -> None:
+    """llama.cpp scores the second half of each window. This assumes a tokenizer that adds no BOS token."""
+    file, text = export(ExportSettings(model=name, gguf=folder / "m.gguf")).file, data_dir / "wikitext2/wiki.test.raw"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(name)(sets.wikitext(data_dir)[:50_000], verbose=False).input_ids
+    rows = torch.tensor(ids[: windows * window]).view(windows, window)
+    labels = rows.masked_fill(torch.arange(window) <= window // 2, -100)
+    for kind in (None, "q8_0", "q4_0"):
+        options = f"-c {window} -b {window} --chunks {windows} --no-warmup -ctk {kind or 'f16'} -ctv {kind or 'f16'}"
+        command = ["llama-perplexity", "-m", file, "-f", text, "-t", str(torch.get_num_threads()), *options.split()]
+        output = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+        with rounded_cache(model, kind):
+            ours = model(rows, labels=labels, use_cache=False).loss.exp().item()
+        figures = {"llama_cpp": float(re.findall(r"\[\d+\]([\d.]+)", output)[-1]), "uptrain": round(ours, 4)}
+        record("checks", f"{name}'s perplexity with a {kind or '16-bit'} cache", figures)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["sets", "lm-eval"])
+    parser.add_argument("check", choices=["sets", "lm-eval", "rounding"])
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("--model", default="EleutherAI/pythia-160m")
     parser.add_argument("--limit", type=int, default=8)
     arguments = parser.parse_args()
     if arguments.check == "sets":
         check_sets(arguments.model, arguments.data_dir)
+        return
+    if arguments.check == "rounding":
+        with tempfile.TemporaryDirectory() as folder:
+            check_rounding(arguments.model, arguments.data_dir, Path(folder))
         return
     for batch_size in (1, 8):
         with tempfile.TemporaryDirectory() as folder:

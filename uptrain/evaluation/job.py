@@ -56,7 +56,13 @@ def evaluate(
     launch = join_processes()
     if launch.is_main:
         require_free(settings.out)
-    subjects = [Subject(open_checkpoint(locate(name)), settings, launch) for name in settings.models]
+    checkpoints = [open_checkpoint(locate(name)) for name in settings.models]
+    entries = [
+        (number, rounding)
+        for number in range(len(checkpoints))
+        for rounding in dict.fromkeys([None, *(settings.round_others if number else settings.round_first)])
+    ]
+    subjects = [Subject(checkpoints[number], settings, launch, rounding) for number, rounding in entries]
     if not launch.is_main:
         for subject in subjects:
             subject.help_first_process()
@@ -68,11 +74,13 @@ def evaluate(
     if solutions:
         require_same_tokens(subjects, SOLUTIONS)
     with working_on(settings.out) as work:
-        results = _scored(subjects, labels or settings.models, solutions, benchmarks, settings)
+        names = [(labels or settings.models)[number] for number, _ in entries]
+        results = _scored(subjects, names, solutions, benchmarks, settings)
         leave_processes()
         compare(results)
         if settings.min_retention:
-            gated = results.models[-1 if gate_last_only else 1 :]
+            first_gated = len(checkpoints) - 1 if gate_last_only else 1
+            gated = [model for model, (n, _) in zip(results.models, entries, strict=True) if n >= first_gated]
             results.shortfalls = shortfalls(gated, settings.min_retention)
         with staged(settings.out, work) as folder:
             (folder / RESULTS).write_text(results.model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_model, load_tokenizer
 from uptrain.checkpoint.manifest import Stage, library_versions, read_manifest
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.checkpoint.rounding import require_roundable, rounded_cache
 from uptrain.checkpoint.sizing import Size
 from uptrain.data.chats import chat_text
 from uptrain.errors import UserError
@@ -28,19 +30,25 @@ from uptrain.runtime.hardware import device_name, scoring_dtype
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings import EvalSettings
+from uptrain.settings.rounding import Rounding
 
 
 class Subject(LM):
     """To lm-eval this is one model in one process, so prompts don't depend on how many processes answer them."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: EvalSettings, launch: Launch) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: EvalSettings, launch: Launch, rounding: Rounding | None = None
+    ) -> None:
         super().__init__()
-        self.checkpoint, self.settings, self.launch = checkpoint, settings, launch
+        self.checkpoint, self.settings, self.launch, self.rounding = checkpoint, settings, launch, rounding
+        self._hooks = ExitStack()
         self.tokenizer = load_tokenizer(checkpoint)
         if settings.chat_template and not self.tokenizer.chat_template:
             raise UserError(f"{checkpoint.location.name} has no chat template. Leave out --chat-template.")
         self.dtype = scoring_dtype(checkpoint.dtype, launch.device)
         self.size, self.manifest = Size.of(checkpoint.raw_config), read_manifest(checkpoint.location.folder)
+        if rounding:
+            require_roundable(checkpoint.location.name, self.size, checkpoint.config.is_encoder_decoder, rounding)
         self.weight_bytes = checkpoint.parameters * self.dtype.itemsize
         self.gpus = gpus_for(checkpoint.location.name, self.weight_bytes, settings, launch)
         context = context_of(checkpoint.config)
@@ -60,11 +68,13 @@ class Subject(LM):
         identity: list[object] = [self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions]
         if settings.backend == "vllm":
             identity += [self.max_length, settings.vllm_args | {"gpu_memory_utilization": None}]
+        identity += [self.rounding] if self.rounding else []
         return AnswerCache(settings.cache_dir or user_cache(), *identity)
 
     @cached_property
     def model(self) -> PreTrainedModel:
         model = load_model(self.checkpoint, self.dtype, self.launch.device, gpus=self.gpus)
+        self._hooks.enter_context(rounded_cache(model, self.rounding))
         # Generation would turn NaN into a token without a word.
         model.get_output_embeddings().register_forward_hook(
             lambda _, __, logits: self._require_finite(logits.aminmax())
@@ -72,6 +82,7 @@ class Subject(LM):
         return model
 
     def unload(self) -> None:
+        self._hooks.close()
         if "_vllm" in self.__dict__:
             self._vllm.close()
         for name in ("model", "_harness", "_vllm"):
@@ -183,7 +194,7 @@ class Subject(LM):
     @cached_property
     def _vllm(self) -> VllmEngine:
         self.unload()
-        arguments = engine_arguments(self.settings, self.dtype, self.max_length, self.gpus)
+        arguments = engine_arguments(self.settings, self.dtype, self.max_length, self.gpus, self.rounding == "fp8")
         return VllmEngine(str(self.checkpoint.location.folder), arguments)
 
 

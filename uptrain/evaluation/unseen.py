@@ -29,7 +29,8 @@ def was_learned_from(data: str, subjects: list[Subject]) -> bool:
 
 class Unseen:
     def __init__(self, subjects: list[Subject]) -> None:
-        self._models = [_Learned(each, seen) for each in subjects if (seen := Seen.by(each.checkpoint.location.folder))]
+        distinct = (subject for subject in subjects if not subject.rounding)
+        self._models = [_Learned(each, seen) for each in distinct if (seen := Seen.by(each.checkpoint.location.folder))]
 
     def part_of(self, text: str, name: str) -> tuple[str, str]:
         """The text without what any model learned from, and a description of that."""

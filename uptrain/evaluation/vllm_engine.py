@@ -26,7 +26,9 @@ def require_vllm(processes: int) -> None:
         raise UserError("vLLM starts its own processes. With --backend vllm, use plain `uptrain eval`.")
 
 
-def engine_arguments(settings: EvalSettings, dtype: torch.dtype, context: int, gpus: int) -> dict[str, Any]:
+def engine_arguments(
+    settings: EvalSettings, dtype: torch.dtype, context: int, gpus: int, fp8: bool = False
+) -> dict[str, Any]:
     usual = {
         "dtype": str(dtype).removeprefix("torch."),
         "gpu_memory_utilization": _MEMORY_SHARE,
@@ -34,7 +36,7 @@ def engine_arguments(settings: EvalSettings, dtype: torch.dtype, context: int, g
         "seed": settings.seed,
     }
     fixed = {"max_model_len": context, "tensor_parallel_size": gpus, "trust_remote_code": False}
-    return usual | settings.vllm_args | fixed
+    return usual | settings.vllm_args | fixed | {"kv_cache_dtype": "fp8_e4m3" if fp8 else "auto"}
 
 
 class VllmEngine:

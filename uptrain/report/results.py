@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from uptrain.checkpoint.manifest import read_versioned
+from uptrain.settings.rounding import Rounding
 
 RESULTS = "results.json"
 REPORT = "report.html"
@@ -105,9 +106,11 @@ class ModelResult(BaseModel):
     fingerprint: str
     stored_dtype: str
     compute_dtype: str
+    rounding: Rounding | None = None
+    """Of its cache. Such an entry follows the same model's with no rounding."""
     parameters: int
     kv_bytes_per_token: int
-    """Counted in a real cache, at the width of the stored dtype."""
+    """Counted in a real cache, at the width of its rounding, or else of the stored dtype."""
     kv_bytes: int | None = None
     """For one request of the whole context, where windows count."""
     kv_bytes_by_context: list[tuple[int, int]] = []
@@ -139,6 +142,11 @@ class Results(BaseModel):
     shortfalls: list[str] = []
     """Why --min-retention was not met."""
     models: list[ModelResult]
+
+    @property
+    def judged(self) -> ModelResult:
+        """The one that the verdict is about: the last model as it is, or a lone model's last rounding."""
+        return next((model for model in reversed(self.models[1:]) if not model.rounding), self.models[-1])
 
     @classmethod
     def read(cls, folder: Path) -> "Results":

@@ -20,6 +20,7 @@ from uptrain.settings.fields import (
     as_list,
 )
 from uptrain.settings.numbers import parse_length
+from uptrain.settings.rounding import Rounding
 from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
 LONG_PERPLEXITY = "long_perplexity"
@@ -28,15 +29,18 @@ SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
 OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
 SUITE_KEYS = (
     *("tasks", "limit", "answer_tokens", "text", "windows", "context", "recall_lengths"),
-    *("chat_template", "min_retention"),
+    *("chat_template", "round_first", "round_others", "min_retention"),
 )
 _NOT_FOR_VLLM = {
     "trust_remote_code": "uptrain never runs a checkpoint's own code",
     "tensor_parallel_size": "give --gpus-per-model",
+    "kv_cache_dtype": "give --round-first or --round-others",
     "max_length": "its name there is max_model_len",
     **dict.fromkeys(("model", "pretrained", "tokenizer", "hf_token"), "vLLM is given each model's local folder"),
     "data_parallel_size": "eval runs one engine",
 }
+
+Roundings = Annotated[list[Rounding], BeforeValidator(as_list)]
 
 
 def _as_vllm_arguments(value: object) -> dict[str, Any]:
@@ -83,6 +87,10 @@ class EvalSettings(Tracked):
     """The prompts' lengths in tokens, each cut to the models' context (default: 256,1k,4k and so on, to --context)."""
     chat_template: bool = False
     """Put questions through each model's chat template, except in recall, humaneval and solutions."""
+    round_first: Roundings = []
+    """Also score the first model with its cache rounded as servers do it: fp8, q8_0 or q4_0, with commas."""
+    round_others: Roundings = []
+    """The same for each other model, which shows how a smaller cache stacks with a rounded one."""
     backend: Literal["transformers", "vllm"] = "transformers"
     """What answers the questions. The perplexities, kl and solutions always use transformers."""
     vllm_args: Annotated[dict[str, Any], BeforeValidator(_as_vllm_arguments)] = {}
@@ -125,13 +133,17 @@ class EvalSettings(Tracked):
         return [task for name in names for task in (SOLUTION_TASKS if name == SOLUTIONS else [name])]
 
     @model_validator(mode="after")
-    def _a_gate_has_something_to_compare(self) -> Self:
+    def _has_models_to_compare(self) -> Self:
         if self.min_retention and len(self.models) < 2:
             raise ValueError("--min-retention needs at least two models")
+        if self.round_others and len(self.models) < 2:
+            raise ValueError("--round-others needs at least two models. For one, give --round-first")
         return self
 
     @model_validator(mode="after")
     def _suits_the_backend(self) -> Self:
         if self.vllm_args and self.backend != "vllm":
             raise ValueError("--vllm-args needs --backend vllm")
+        if self.backend == "vllm" and {*self.round_first, *self.round_others} - {"fp8"}:
+            raise ValueError("vLLM rounds a cache only to fp8, so leave out llama.cpp's kinds or --backend vllm")
         return self
