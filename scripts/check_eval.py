@@ -1,7 +1,7 @@
 """Check `uptrain eval` on the real sets, into eval/checks.json.
 
 `sets` scores known answers. `lm-eval` compares each response, and the time taken, with lm-eval's own command line.
-`rounding` compares perplexity under a rounded cache with llama.cpp's, whose programs have to be on the PATH.
+`rounding` compares the KL that a rounded cache causes with llama.cpp's, whose programs have to be on the PATH.
 """
 
 import argparse
@@ -142,15 +142,22 @@ def check_rounding(name: str, data_dir: Path, folder: Path, window: int = 512, w
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(name)(sets.wikitext(data_dir)[:50_000], verbose=False).input_ids
     rows = torch.tensor(ids[: windows * window]).view(windows, window)
-    labels = rows.masked_fill(torch.arange(window) <= window // 2, -100)
-    for kind in (None, "q8_0", "q4_0"):
-        options = f"-c {window} -b {window} --chunks {windows} --no-warmup -ctk {kind or 'f16'} -ctv {kind or 'f16'}"
-        command = ["llama-perplexity", "-m", file, "-f", text, "-t", str(torch.get_num_threads()), *options.split()]
-        output = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+
+    def in_llama_cpp(options: str) -> str:
+        command = ["llama-perplexity", "-m", file, "-f", text, "--kl-divergence-base", folder / "logits"]
+        options += f" -c {window} -b {window} --chunks {windows} --no-warmup -t {torch.get_num_threads()}"
+        return subprocess.check_output([*command, *options.split()], text=True, stderr=subprocess.STDOUT)
+
+    def predictions(kind: str | None) -> torch.Tensor:
         with rounded_cache(model, kind):
-            ours = model(rows, labels=labels, use_cache=False).loss.exp().item()
-        figures = {"llama_cpp": float(re.findall(r"\[\d+\]([\d.]+)", output)[-1]), "uptrain": round(ours, 4)}
-        record("checks", f"{name}'s perplexity with a {kind or '16-bit'} cache", figures)
+            return model(rows, use_cache=False).logits[:, window // 2 : -1].flatten(0, 1).log_softmax(-1)
+
+    in_llama_cpp("")
+    exact = predictions(None)
+    for kind in ("q8_0", "q4_0"):
+        (theirs,) = re.findall(r"Mean +KLD: +([\d.]+)", in_llama_cpp(f"--kl-divergence -ctk {kind} -ctv {kind}"))
+        ours = torch.nn.functional.kl_div(predictions(kind), exact, reduction="batchmean", log_target=True).item()
+        record("checks", f"{name}'s KL with a {kind} cache", {"llama_cpp": float(theirs), "uptrain": round(ours, 6)})
 
 
 def main() -> None:
