@@ -1,3 +1,3 @@
 # Everything in full, out to the context that the conversion was made for.
-tasks: perplexity, kl, long_perplexity, recall, mmlu, gsm8k, humaneval
+tasks: perplexity, kl, long_perplexity, recall, chat, mmlu, gsm8k, humaneval
 windows: 200

@@ -84,7 +84,7 @@ def test_the_change_reaches_the_table_the_page_and_wandb(source, converted, data
     assert list(after) == ["gsm8k_loss", "humaneval_loss"]
     for task, row in zip(after, json.loads(file.read_text())["data"], strict=True):
         change = f"{after[task].value / before[task].value - 1:+.1%}"
-        assert change == row[3] and change in terminal and f"<b>{change}</b>" in page
+        assert change == row[3] and change in terminal and f">{change}</td>" in page
     assert "a sample of 2 of 3" in terminal
 
 

@@ -10,7 +10,7 @@ from uptrain.report.comparison import (
     share_interval,
     shortfalls,
 )
-from uptrain.report.results import Answer, ModelResult, Results, Score, Window
+from uptrain.report.results import Answer, ModelResult, Reach, Results, Score, Step, Window
 from uptrain.report.summary import flips_table
 
 
@@ -39,8 +39,8 @@ def test_the_paired_interval_covers_the_true_difference_95_times_in_100(count, g
     assert 0.925 <= covered <= (0.975 if count >= 200 else 1)
 
 
-def test_the_other_intervals_equal_scipys():
-    assert share_interval(7 / 30, 30) == pytest.approx(tuple(stats.binomtest(7, 30).proportion_ci(method="wilson")))
+def test_the_other_intervals_are_wilsons_and_students():
+    assert share_interval(7 / 30, 30) == pytest.approx((0.1179, 0.4093), abs=1e-4)
     means = np.random.default_rng(0).normal(size=9)
     expected = tuple(stats.ttest_1samp(means, 0).confidence_interval())
     assert mean_interval([Window(tokens=511, mean=mean) for mean in means]) == pytest.approx(expected)
@@ -96,3 +96,22 @@ def test_a_score_at_chance_is_called_so_and_passes_no_gate(right, chance, words)
 def test_a_large_loss_on_few_questions_is_never_called_noise():
     text = str(compared([1, 1, 0, 0], [0, 0, 0, 0], chance=0))
     assert "keeps 0% of MMLU (too few samples to be sure)" in text and "within noise" not in text
+
+
+def test_a_perplexitys_interval_never_reaches_below_1():
+    results = compared([1])
+    windows = [Window(tokens=511, mean=mean) for mean in (1, 5)]
+    score = results.models[0].scores["perplexity"] = Score(metric="perplexity", value=20, count=1022, windows=windows)
+    compare(results)
+    assert score.interval[0] == 1 and "e+12" in score.in_words(score.interval[1])
+
+
+def test_the_verdict_says_where_testing_stopped_and_what_the_making_took():
+    results = compared([1, 1], [1, 0], chance=0)
+    results.reach = Reach(context=32_768, longest=4096, limit="time")
+    for model, size in zip(results.models, (2**30, 2**28), strict=True):
+        model.kv_bytes, model.scores["mmlu"].answers[0].length = size, 4096
+    results.models[1].steps = [Step(method="Trained", tokens=150_000, seconds=5400)]
+    text = " ".join(str(results).split())
+    assert "4x smaller at 32,768 tokens" in text and "Cache saved: 75%" in text and "Trained 150k 90 min" in text
+    assert "only in texts of up to 4,096 tokens, of a context of 32,768. Longer texts take too long" in text

@@ -2,14 +2,19 @@
 
 from typing import Any
 
+from uptrain.checkpoint.manifest import Stage
 from uptrain.evaluation.cache_size import kv_values
+from uptrain.evaluation.speed import predicted_speeds
 from uptrain.evaluation.subject import Subject
 from uptrain.report.metrics import read_metrics
-from uptrain.report.results import ModelResult
+from uptrain.report.results import ModelResult, Step
 from uptrain.settings.rounding import cache_bytes
 
+_SHAPE_OPTIONS = ("groups", "widen", "latent", "rope_dim", "window", "windowed_layers")
+_METHODS = {"fit": "a fit", "mean": "mean pooling", "first": "keeping first heads", "random": "random heads"}
 
-def described(subject: Subject, label: str, context: int) -> ModelResult:
+
+def described(subject: Subject, first: Subject, label: str, context: int) -> ModelResult:
     checkpoint, rounding = subject.checkpoint, subject.rounding
     windows = (window for window in subject.size.windows if window and window < context)
     lengths = sorted({1, *windows, *(context * eighth // 8 for eighth in range(1, 9))})
@@ -28,6 +33,7 @@ def described(subject: Subject, label: str, context: int) -> ModelResult:
         kv_bytes_per_token=sizes[1],
         kv_bytes=sizes[context],
         kv_bytes_by_context=list(sizes.items()),
+        predicted_speeds=predicted_speeds(subject, first, context),
         scores={},
         **({} if rounding else _history(subject)),
     )
@@ -39,4 +45,18 @@ def _history(subject: Subject) -> dict[str, Any]:
     return {
         "layer_errors": [layer["error"] for layer in layers],
         "training_curve": [(int(row["tokens"]), row["held_out_perplexity"]) for row in checks],
+        "teacher_perplexity": checks[-1].get("source_perplexity") if checks else None,
+        "steps": [*map(_step, subject.manifest.stages if subject.manifest else [])],
     }
+
+
+def _step(stage: Stage) -> Step:
+    settings = stage.settings
+    if stage.command == "convert":
+        shape = {key: settings.get(key) for key in _SHAPE_OPTIONS if (key, settings.get(key)) != ("widen", 1)}
+        options = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in shape.items() if value)
+        method = f"Converted with {options}, by {_METHODS[settings['method']]}"
+    else:
+        way = "distillation" if settings["loss"] == "distill" else "next-token prediction"
+        method = f"Uptrained with --weights {settings['weights']}, by {way}"
+    return Step(method=method, tokens=stage.results.get("tokens"), seconds=stage.results.get("seconds"))

@@ -6,6 +6,7 @@ from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.data.sources import documents
 from uptrain.errors import UserError
 from uptrain.evaluation.benchmarks import Benchmark
+from uptrain.evaluation.chat import Talk, read_prompts
 from uptrain.evaluation.description import described
 from uptrain.evaluation.perplexity import TextScorer
 from uptrain.evaluation.reach import longest_in_memory, reach_of
@@ -24,7 +25,7 @@ from uptrain.runtime.folders import require_free, staged, working_on
 from uptrain.runtime.launch import join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, EvalSettings
-from uptrain.settings.evaluation import LONG_PERPLEXITY, SOLUTION_TASKS, SOLUTIONS
+from uptrain.settings.evaluation import CHAT, LONG_PERPLEXITY, SOLUTION_TASKS, SOLUTIONS
 
 _TEXT_TASKS = {"perplexity", "kl", LONG_PERPLEXITY}
 # vLLM needs room for one request of its whole context. This much holds the prompts of usual benchmarks.
@@ -40,7 +41,9 @@ def check_inputs(settings: EvalSettings, processes: int = 1) -> Sets:
         require_vllm(processes)
     if _TEXT_TASKS & set(settings.tasks) and settings.text != SELF:
         documents(settings.text) if settings.text else wikitext(settings.data_dir)
-    names = [name for name in dict.fromkeys(settings.tasks) if name not in {*_TEXT_TASKS, "recall"}]
+    if settings.prompts:
+        read_prompts(settings.prompts)
+    names = [name for name in dict.fromkeys(settings.tasks) if name not in {*_TEXT_TASKS, "recall", CHAT}]
     solutions = [Solutions(name, settings) for name in names if name in SOLUTION_TASKS]
     return solutions, [Benchmark(name, settings) for name in names if name not in SOLUTION_TASKS]
 
@@ -116,11 +119,12 @@ def _scored(
         unseen.require_new(benchmark.name, benchmark.texts())
     text = TextScorer(settings, tasks, subjects, unseen, reach.longest) if _TEXT_TASKS & set(tasks) else None
     recall = [Recall(settings, subjects[0].tokenizer, lengths, min(context, longest))] if "recall" in tasks else []
-    tests: list[Recall | Benchmark] = [*recall, *benchmarks]
+    talk = [Talk(settings, _have_templates(subjects), context)] if CHAT in tasks else []
+    tests: list[Recall | Talk | Benchmark] = [*recall, *talk, *benchmarks]
     models = []
     for subject, label in zip(subjects, labels, strict=True):
         log.info("Scoring %s", label)
-        models.append(described(subject, label, reach.context))
+        models.append(described(subject, subjects[0], label, reach.context))
         scores = text.scores(subject) if text else {}
         for each in solutions:  # Before the rest, for which vLLM may take all of the GPU's memory.
             log.info("Running %s", each.name)
@@ -142,12 +146,18 @@ def _scored(
 
 def _applicable(settings: EvalSettings, subjects: list[Subject]) -> list[str]:
     """The default tasks and the suites are for any model, so a task that these can't take is left out."""
-    reasons = {}
+    tasks, reasons = dict.fromkeys([*settings.tasks, *[CHAT] * bool(settings.prompts)]), {}
+    if not (settings.prompts or _have_templates(subjects)):
+        reasons[CHAT] = "needs models with a chat template, or --prompts"
     if any(subject.checkpoint.config.is_encoder_decoder for subject in subjects):
         reasons[LONG_PERPLEXITY] = "needs a decoder"
-    left_out = [f"{task} {reasons[task]}" for task in settings.tasks if task in reasons]
-    if len(left_out) == len(settings.tasks):
+    left_out = [f"{task} {reasons[task]}" for task in tasks if task in reasons]
+    if len(left_out) == len(tasks):
         raise UserError(f"There is nothing to score: {left_out[0]}.")
     for reason in left_out:
         log.info("%s, so it is left out.", reason)
-    return [task for task in settings.tasks if task not in reasons]
+    return [task for task in tasks if task not in reasons]
+
+
+def _have_templates(subjects: list[Subject]) -> bool:
+    return all(subject.tokenizer.chat_template for subject in subjects)

@@ -19,7 +19,7 @@ from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.subject import Subject, require_same_tokens
 from uptrain.evaluation.unseen import Unseen, was_learned_from
-from uptrain.report.results import Score, Window
+from uptrain.report.results import Score, Window, perplexity_of
 from uptrain.runtime.hardware import inference_dtype
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings import SELF, EvalSettings
@@ -73,7 +73,7 @@ class TextScorer:
                 for stretch, loss in zip(stretches, losses, strict=True):
                     windows.append(Window(tokens=len(stretch), mean=loss, position=stretch.stop))
                 bar.update()
-        return _perplexity_of(windows)
+        return _as_score(windows)
 
     def _in_windows(self, subject: Subject) -> dict[str, Score]:
         against = self.first.answers.folder.name if self.reference and subject is not self.first else None
@@ -89,7 +89,7 @@ class TextScorer:
                 bar.update()
         if self.reference:
             self.reference.unload()
-        perplexity = _perplexity_of(losses)
+        perplexity = _as_score(losses)
         kl = perplexity.model_copy(
             update={"metric": "kl", "value": Window.average(divergences), "windows": divergences}
         )
@@ -110,8 +110,8 @@ class TextScorer:
         return loss, functional.kl_div(predicted, wanted, reduction="batchmean", log_target=True).item()
 
 
-def _perplexity_of(losses: list[Window]) -> Score:
-    value, count = math.exp(min(Window.average(losses), 700)), sum(window.tokens for window in losses)
+def _as_score(losses: list[Window]) -> Score:
+    value, count = perplexity_of(losses), sum(window.tokens for window in losses)
     return Score(metric="perplexity", value=value, count=count, higher_is_better=False, windows=losses)
 
 

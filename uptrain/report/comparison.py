@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
+from scipy.stats import binomtest
 
 from uptrain.report.results import LOSS, Change, Interval, ModelResult, Results, Score, Window
 
@@ -28,8 +29,7 @@ def shortfalls(models: list[ModelResult], least: float) -> list[str]:
     """The gate goes by the measured retention: a sample too small to show a loss is no reason to pass."""
     reasons = []
     for model in models:
-        changes = {task: score.change for task, score in model.scores.items() if score.change}
-        kept = {task: change.retention for task, change in changes.items() if change.retention is not None}
+        kept = model.kept
         reasons += [f"{model.label} keeps {share:.1%} of {task}" for task, share in kept.items() if share < least]
         if not kept:
             reasons.append(f"{model.label} can't be judged, because the first model has no score above chance")
@@ -37,10 +37,9 @@ def shortfalls(models: list[ModelResult], least: float) -> list[str]:
 
 
 def share_interval(share: float, count: int) -> Interval:
-    """Wilson's, which stays sound for few questions and for scores near 0 or 1."""
-    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-    return max(0.0, centre - reach), min(1.0, centre + reach)
+    """Wilson's, which stays sound for few questions and for scores near 0 or 1. Partial credit is rounded."""
+    interval = binomtest(round(share * count), count).proportion_ci(method="wilson")
+    return float(interval.low), float(interval.high)
 
 
 def paired_interval(differences: list[float]) -> Interval:
@@ -75,10 +74,10 @@ def relative_interval(before: list[Window], after: list[Window]) -> Interval | N
 def _interval(score: Score) -> Interval | None:
     if score.answers:
         return share_interval(score.value, score.count)
-    interval = mean_interval(score.windows)
-    return interval and (
-        _exponentials(interval) if score.metric == "perplexity" else (max(0, interval[0]), interval[1])
-    )
+    if not (interval := mean_interval(score.windows)):
+        return None
+    interval = max(0, interval[0]), interval[1]  # No loss is negative, and so no perplexity is below 1.
+    return _exponentials(interval) if score.metric == "perplexity" else interval
 
 
 def _exponentials(interval: Interval, less: float = 0) -> Interval:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from uptrain.errors import one_line
-from uptrain.report import summary
+from uptrain.report import summary, verdict
 from uptrain.report.charts import charts_of
+from uptrain.report.contents import tables_of
 from uptrain.report.results import Results
 from uptrain.report.tracking import wandb  # From there, so that its error reporting is off.
 from uptrain.runtime.progress import log
@@ -25,6 +26,7 @@ def log_results(run: wandb.Run, results: Results) -> None:
     run.summary.update(
         {f"{label}/{name}": value for label, *row in rows for name, value in zip(figures, row, strict=True)}
     )
+    run.summary["verdict"] = verdict.headline(results)
     if not (run.offline or run.disabled):
         try:
             log.info("Saved a W&B report: %s", report_of(run, results).save().url)
@@ -48,14 +50,22 @@ def report_of(run: wandb.Run, results: Results) -> Any:
         line.chart_name = "wandb/line/v0"
     tables = [reports.WeavePanelSummaryTable(table_name=name) for name in _tables(results)]
     grid = reports.PanelGrid(runsets=[reports.Runset(run.entity, run.project, filters=runs)], panels=[*tables, *lines])
-    blocks: list[Any] = [reports.P(summary.headline(results)), grid, *map(reports.P, summary.method_notes(results))]
-    return reports.Report(run.project, run.entity, title=f"uptrain: {results.models[-1].label[-80:]}", blocks=blocks)
+    opening = [
+        verdict.headline(results),
+        *verdict.findings(results),
+        verdict.reach_note(results),
+        verdict.gate(results),
+    ]
+    blocks: list[Any] = [
+        *(reports.P(str(each)) for each in opening if each),
+        grid,
+        *map(reports.P, summary.method_notes(results)),
+    ]
+    return reports.Report(run.project, run.entity, title=f"uptrain: {results.judged.label[-80:]}", blocks=blocks)
 
 
 def _tables(results: Results) -> dict[str, summary.Table]:
-    tables = {
-        "scores": summary.scores_table(results, intervals=True),
-        "changes": summary.changes_table(results),
-        "flipped": summary.flips_table(results),
-    }
-    return {name: table for name, table in tables.items() if table.rows}
+    """The page opens with cards, which here are a table too."""
+    rows = [[each.title, each.figure, each.detail] for each in verdict.findings(results)]
+    rows += [["Length", "", note] for note in filter(None, [verdict.reach_note(results)])]
+    return ({"findings": summary.Table(["Finding", "Figure", "Detail"], rows)} if rows else {}) | tables_of(results)

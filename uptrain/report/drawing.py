@@ -8,7 +8,7 @@ from itertools import cycle
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
 from uptrain.report.charts import Chart
 
@@ -35,10 +35,11 @@ def svg_of(draw: Callable[[Axes], None], inches: tuple[float, float]) -> bytes:
 
 def as_svg(chart: Chart, order: list[str]) -> bytes:
     """`order` gives each label the same colour in every chart."""
-    return svg_of(partial(_draw_lines, chart, order), inches=(5, 3.5))
+    return svg_of(partial(_draw_lines, chart, order), inches=(5, 3.2 + 0.15 * len(order)))
 
 
 def _draw_lines(chart: Chart, order: list[str], axes: Axes) -> None:
+    order = list(dict.fromkeys([*order, *(label for label, _ in chart.series)]))
     styles = dict(zip(order, zip(cycle(COLOURS), cycle(_STYLES)), strict=False))
     axes.set(title=chart.title, xlabel=chart.x, ylabel=chart.y)
     drawn = [(label, points) for label, points in chart.series if points]
@@ -46,15 +47,22 @@ def _draw_lines(chart: Chart, order: list[str], axes: Axes) -> None:
         axes.plot(*zip(*points, strict=True), styles[label][1], color=styles[label][0], markersize=4)[0]
         for label, points in drawn
     ]
-    if chart.logarithmic:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(LogFormatter())
-        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(2, 0.5)))
-    else:
-        top = chart.top or max(y for _, points in drawn for _, y in points) or 1
+    heights = [y for _, points in drawn for _, y in points]
+    if not chart.logarithmic:
+        top = chart.top or max(heights) or 1
         axes.set_ylim(-0.04 * top, 1.05 * top)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    elif max(heights) > 10 * min(heights):  # Over less than that, a logarithmic axis has too few labels.
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    else:
+        axes.ticklabel_format(axis="y", useOffset=False)
+    if chart.doubling:
+        lengths = [x for x, _ in drawn[0][1]]
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     names = [label if len(label) <= _LONGEST_LABEL else f"…{label[-_LONGEST_LABEL:]}" for label, _ in drawn]
-    columns = 3 if max(map(len, names)) < 16 else 1
+    columns = max(1, min(3, _LONGEST_LABEL // max(map(len, names))))
     axes.figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)

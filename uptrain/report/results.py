@@ -1,5 +1,6 @@
 """results.json."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +14,11 @@ REPORT = "report.html"
 FORMAT_VERSION = 1
 LOSS = "solution_loss"
 """The metric of the solutions tasks, whose windows are their problems."""
+SPEED_CARD = "h100"
+"""The GPU for which speeds are predicted."""
 
 Interval = tuple[float, float]
+Fault = Literal["loops", "never stops", "is empty"]
 
 
 class Answer(BaseModel):
@@ -28,6 +32,8 @@ class Answer(BaseModel):
     expected: str = ""
     truncated: bool = False
     """Whether the start of the prompt was cut off to fit the model's context."""
+    fault: Fault | None = None
+    """In chat, where an answer is correct if it has none."""
     length: int | None = None
     depth: float | None = None
     """In recall: the prompt's tokens, and the middle of the fifth of it in which the fact stands."""
@@ -43,6 +49,10 @@ class Window(BaseModel):
     @staticmethod
     def average(windows: "list[Window]") -> float:
         return sum(each.tokens * each.mean for each in windows) / sum(each.tokens for each in windows)
+
+
+def perplexity_of(windows: list[Window]) -> float:
+    return math.exp(min(Window.average(windows), 700))
 
 
 class Change(BaseModel):
@@ -67,6 +77,8 @@ class Score(BaseModel):
     total: int | None = None
     """Questions in the whole benchmark."""
     shots: int | None = None
+    answer_tokens: int | None = None
+    """In chat, where an answer that reaches this many never stops."""
     higher_is_better: bool = True
     chance: float = 0.0
     interval: Interval | None = None
@@ -94,10 +106,20 @@ class Score(BaseModel):
         return self.metric == LOSS or (self.metric == "perplexity" and bool(self.windows))
 
     def in_words(self, value: float) -> str:
-        return f"{value:.1%}" if self.answers else f"{value:.3f}" if self.metric in ("kl", LOSS) else f"{value:,.2f}"
+        if self.answers:
+            return f"{value:.1%}"
+        return f"{value:.3f}" if self.metric in ("kl", LOSS) else f"{value:,.2f}" if value < 1e6 else f"{value:.1e}"
 
     def __str__(self) -> str:
         return self.in_words(self.value)
+
+
+class Step(BaseModel):
+    """A conversion or a training run."""
+
+    method: str
+    tokens: int | None = None
+    seconds: float | None = None
 
 
 class ModelResult(BaseModel):
@@ -114,10 +136,21 @@ class ModelResult(BaseModel):
     kv_bytes: int | None = None
     """For one request of the whole context, where windows count."""
     kv_bytes_by_context: list[tuple[int, int]] = []
+    predicted_speeds: dict[int, float] = {}
+    """By the number of requests, each of the whole context: the roofline of decoding, in tokens a second."""
+    steps: list[Step] = []
     layer_errors: list[float] = []
     training_curve: list[tuple[int, float]] = []
     """Tokens, and perplexity on the run's own held-out text."""
+    teacher_perplexity: float | None = None
+    """On that text. Training without distillation loads no teacher."""
     scores: dict[str, Score]
+
+    @property
+    def kept(self) -> dict[str, float]:
+        """By task, wherever it can be judged."""
+        shares = {task: score.change.retention for task, score in self.scores.items() if score.change}
+        return {task: share for task, share in shares.items() if share is not None}
 
     def cache_share(self, first: "ModelResult") -> float:
         """At the whole context. Results of release 0.1.0 know only one token's."""
@@ -153,6 +186,6 @@ class Results(BaseModel):
         return read_versioned(folder / RESULTS, cls)
 
     def __str__(self) -> str:
-        from uptrain.report.summary import as_text  # It imports this module.
+        from uptrain.report.contents import as_text  # It imports this module.
 
         return as_text(self)

@@ -1,14 +1,18 @@
-"""The words and tables that the terminal, the page and W&B all show."""
+"""The scores, in the words and tables that the terminal, the page and W&B all show."""
 
 from dataclasses import dataclass
 
-from uptrain.report.results import LOSS, Change, ModelResult, Results, Score
+from uptrain.report.results import LOSS, Change, Results, Score
 from uptrain.runtime.tables import text_table
+from uptrain.settings.evaluation import CHAT, LONG_PERPLEXITY
+from uptrain.settings.rounding import BITS
 
 _TITLES = {
     "perplexity": "Perplexity",
     "kl": "KL",
+    LONG_PERPLEXITY: "Long perplexity",
     "recall": "Recall",
+    CHAT: "Chat",
     "mmlu": "MMLU",
     "gsm8k": "GSM8K",
     "humaneval": "HumanEval",
@@ -35,37 +39,7 @@ def title_of(task: str) -> str:
     return _TITLES.get(task, task)
 
 
-def headline(results: Results) -> str:
-    first, last = results.models[0], results.models[-1]
-    if last is first:
-        return f"{first.label} caches {first.kv_bytes_per_token:,} bytes a token."
-    kept = [
-        f"{score.change.retention:.0%} of {title_of(task)}{_caveat(score)}"
-        for task, score in last.scores.items()
-        if score.change and score.change.retention is not None and score.higher_is_better
-    ]
-    clauses = [f"{last.label} has a KV cache {cache_in_words(first, last)}"]
-    clauses += [f"keeps {', '.join(kept)}"] if kept else []
-    losses = [
-        f"{title_of(task)} by {change_in_words(score)}{_caveat(score)}"
-        for task, score in last.scores.items()
-        if score.metric == LOSS
-    ]
-    clauses += [f"changes {' and '.join(losses)}"] if losses else []
-    if perplexity := last.scores.get("perplexity"):
-        clauses.append(f"takes perplexity from {first.scores['perplexity']} to {perplexity}")
-    return f"{', '.join(clauses[:-1])}{', and ' * (len(clauses) > 1)}{clauses[-1]}."
-
-
-def _caveat(score: Score) -> str:
-    """A share alone can mislead: guessing keeps half of an MMLU score of 50%."""
-    if score.like_guessing:
-        return " (at chance)"
-    assert score.change
-    return f" ({_verdict_in_words(score.change)})" if score.change.verdict == "within noise" else ""
-
-
-def _verdict_in_words(change: Change) -> str:
+def verdict_in_words(change: Change) -> str:
     """With few questions even a total loss is within noise, and those words would say that it is nothing."""
     is_large = change.retention is not None and abs(change.retention - 1) > _LARGE_CHANGE
     return "too few samples to be sure" if is_large and change.verdict == "within noise" else change.verdict
@@ -79,27 +53,17 @@ def change_in_words(score: Score) -> str:
 def _signed(score: Score, difference: float) -> str:
     if score.answers:
         return f"{100 * difference:+.1f}"
-    return f"{difference:+,.1%}" if score.changes_relatively else f"{difference:+.3f}"
-
-
-def cache_in_words(first: ModelResult, model: ModelResult) -> str:
-    ratio = first.kv_bytes_per_token / model.kv_bytes_per_token
-    return "of the same size" if ratio == 1 else f"{ratio:.3g}x smaller" if ratio > 1 else f"{1 / ratio:.3g}x larger"
+    if not score.changes_relatively:
+        return f"{difference:+.3f}"
+    return f"{difference:+,.1%}" if difference < 1e4 else f"{100 * difference:+.1e}%"
 
 
 def verdict_of(first: Score, score: Score) -> str:
     assert score.change
     if first.at_chance and score.at_chance:
         return "both at chance, so this shows nothing" if score.chance else "both score zero, so this shows nothing"
-    verdict = "differs" if score.metric == "kl" and score.change.verdict == "worse" else _verdict_in_words(score.change)
+    verdict = "differs" if score.metric == "kl" and score.change.verdict == "worse" else verdict_in_words(score.change)
     return verdict + ", and at chance" * score.like_guessing
-
-
-def gate(results: Results) -> str | None:
-    if not (least := results.settings.get("min_retention")):
-        return None
-    outcome = f"FAILED: {'; '.join(results.shortfalls)}" if results.shortfalls else "passed"
-    return f"The gate of {100 * least:g}% retention {outcome}."
 
 
 def scores_table(results: Results, intervals: bool = False) -> Table:
@@ -113,13 +77,14 @@ def scores_table(results: Results, intervals: bool = False) -> Table:
             *(
                 model.label,
                 f"{model.kv_bytes_per_token:,}",
-                f"{model.kv_bytes_per_token / first.kv_bytes_per_token:.1%}",
+                f"{model.cache_share(first):.1%}",
             ),
             *("-" if task == "kl" and model is first else cell(score) for task, score in model.scores.items()),
         ]
         for model in results.models
     ]
-    return Table(["Model", "KV bytes/token", "KV size", *map(title_of, first.scores)], rows)
+    size = f"KV size at {results.reach.context:,}" if results.reach else "KV size"
+    return Table(["Model", "KV bytes/token", size, *map(title_of, first.scores)], rows)
 
 
 def changes_table(results: Results) -> Table:
@@ -140,10 +105,12 @@ def changes_table(results: Results) -> Table:
 
 
 def flips_table(results: Results) -> Table:
-    """A few questions on which the last model and the first disagree, losses first."""
-    first, last = results.models[0], results.models[-1]
+    """A few questions on which the judged model and the first disagree, losses first."""
+    first, last = results.models[0], results.judged
     rows = []
     for task, score in last.scores.items():
+        if task == CHAT:  # All of its answers are shown anyway.
+            continue
         before = {(answer.task, answer.question): answer for answer in first.scores[task].answers}
         pairs = [(before[key], new) for new in score.answers if (key := (new.task, new.question)) in before]
         flips = sorted((pair for pair in pairs if pair[0].correct != pair[1].correct), key=lambda pair: pair[1].correct)
@@ -158,29 +125,38 @@ def flips_table(results: Results) -> Table:
 
 
 def method_notes(results: Results) -> list[str]:
-    notes = []
+    notes = ["KV size: counted in a real cache, at the width of the stored weights."]
+    if kinds := dict.fromkeys(model.rounding for model in results.models if model.rounding):
+        named = _listed([f"{kind} takes {BITS[kind]:g}" for kind in kinds])
+        notes.append(f"A name after + is a cache rounded as servers do it. In bits a number, {named}.")
     for task, score in results.models[0].scores.items():
         if score.total is None:
             measure = "nats a token from the first model, on " * (task == "kl")
             method = f"{measure}{score.count:,} tokens of {results.perplexity_text}"
+            if task == LONG_PERPLEXITY:
+                method += f", from all through texts of {score.windows[-1].position:,} tokens"
+        elif task == CHAT:
+            method = (
+                f"the share of {score.count:,} greedy answers of up to {score.answer_tokens:,} tokens that end "
+                "cleanly, whether or not they are right"
+            )
         else:
             part = f"a sample of {score.count:,} of" if score.count < score.total else "all"
             measure = "nats a token of the reference solutions," if score.metric == LOSS else score.metric
             method = f"{score.shots}-shot {measure} on {part} {score.total:,} questions"
         if lengths := sorted({answer.length for answer in score.answers if answer.length}):
-            method += f", in prompts of {' and '.join(f'{length:,}' for length in lengths)} tokens"
+            method += f", in prompts of {_listed([f'{length:,}' for length in lengths])} tokens"
         method += f"; chance is {score.chance:.1%}" * bool(score.chance)
         method += "; lower is better" * (not score.higher_is_better)
         if cut := max(sum(answer.truncated for answer in model.scores[task].answers) for model in results.models):
             method += f"; {cut:,} of the prompts lost their start to fit the context"
         if score.shortened:
-            method += f"; {score.shortened:,} of the problems were cut short to fit the context"
+            method += f"; {score.shortened:,} of the problems were cut short to fit the context or the memory"
         notes.append(f"{title_of(task)}: {method}.")
     if tokens := results.settings.get("answer_tokens"):
         notes.append(f"The benchmarks' written answers were cut off at {tokens:,} tokens.")
     return notes
 
 
-def as_text(results: Results) -> str:
-    sections = [headline(results), scores_table(results), changes_table(results) if results.models[1:] else None]
-    return "\n\n".join(map(str, filter(None, [*sections, "\n".join(method_notes(results)), gate(results)])))
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -23,13 +23,13 @@ from uptrain.settings.numbers import parse_length
 from uptrain.settings.rounding import Rounding
 from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
-LONG_PERPLEXITY = "long_perplexity"
-DEFAULT_TASKS = ("perplexity", "kl", LONG_PERPLEXITY, "recall", "mmlu", "gsm8k", "humaneval")
+LONG_PERPLEXITY, CHAT = "long_perplexity", "chat"
+DEFAULT_TASKS = ("perplexity", "kl", LONG_PERPLEXITY, "recall", CHAT, "mmlu", "gsm8k", "humaneval")
 SOLUTIONS, SOLUTION_TASKS = "solutions", ("gsm8k_loss", "humaneval_loss")
 OWN_TASKS = (*DEFAULT_TASKS, SOLUTIONS, *SOLUTION_TASKS)
 SUITE_KEYS = (
     *("tasks", "limit", "answer_tokens", "text", "windows", "context", "recall_lengths"),
-    *("chat_template", "round_first", "round_others", "min_retention"),
+    *("prompts", "chat_template", "round_first", "round_others", "min_retention"),
 )
 _NOT_FOR_VLLM = {
     "trust_remote_code": "uptrain never runs a checkpoint's own code",
@@ -69,14 +69,14 @@ class EvalSettings(Tracked):
     suite: Name | None = None
     """Start from a named set of these options: quick, release, commonsense, or a YAML file."""
     tasks: Annotated[list[Name], BeforeValidator(as_list), Field(min_length=1)] = list(DEFAULT_TASKS)
-    """With commas: perplexity, kl, long_perplexity, recall, mmlu, gsm8k, humaneval (these by default), solutions
-    or any lm-eval task."""
+    """With commas: perplexity, kl, long_perplexity, recall, chat, mmlu, gsm8k, humaneval (these by default),
+    solutions or any lm-eval task."""
     data_dir: Folder | None = None
     """Read the sets from this folder, in their original formats, instead of the hub."""
     limit: Count | None = None
     """Score a seeded sample of this many questions from each benchmark (default: all, but 64 in solutions)."""
     answer_tokens: SequenceTokens | None = None
-    """Cut written answers off here, since a damaged model rambles (default: the task's limit; 1,024 in humaneval)."""
+    """Cut written answers off here, since a damaged model rambles (default: the task's own; 512 in chat)."""
     text: Name | None = None
     """Text for the perplexities and kl: local files, a hub dataset, or self (default: the WikiText-2 test set)."""
     windows: Items = 40
@@ -85,8 +85,10 @@ class EvalSettings(Tracked):
     """The length to judge at, such as 32k (default: what the conversion was made for, as far as time allows)."""
     recall_lengths: Lengths = [256, 1024, 4096]
     """The prompts' lengths in tokens, each cut to the models' context (default: 256,1k,4k and so on, to --context)."""
+    prompts: Folder | None = None
+    """Your own prompts for chat, which this adds to the tasks: a .txt file with one on each line, or a .jsonl file."""
     chat_template: bool = False
-    """Put questions through each model's chat template, except in recall, humaneval and solutions."""
+    """Put the benchmarks' questions through each model's chat template, except in humaneval and solutions."""
     round_first: Roundings = []
     """Also score the first model with its cache rounded as servers do it: fp8, q8_0 or q4_0, with commas."""
     round_others: Roundings = []

@@ -1,0 +1,127 @@
+"""Whether a model still talks: its answers to everyday prompts, and how many loop or never stop."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from uptrain.data.chats import chat_text
+from uptrain.data.files import format_of, read_records
+from uptrain.data.lines import read_lines
+from uptrain.data.records import Chat, Record, documents_of
+from uptrain.errors import UserError
+from uptrain.evaluation import sets
+from uptrain.evaluation.subject import Subject
+from uptrain.evaluation.writing import Prompt, Written
+from uptrain.report.results import Answer, Fault, Score
+from uptrain.settings import EvalSettings
+from uptrain.settings.evaluation import CHAT
+
+# Each calls for a short answer, so that one which reaches the limit has gone wrong.
+_PROMPTS = (
+    "Hello! In a sentence or two, what can you help me with?",
+    "What is the capital of Australia?",
+    "Explain in two sentences why the sky is blue.",
+    "Write a four-line poem about a lighthouse.",
+    "Write a Python function that tells whether a string is a palindrome. Give only the code.",
+    "A pen costs 3 dollars. I buy 7 and pay with a 50-dollar note. How much change do I get?",
+    "Translate into French: The train leaves at nine, so please don't be late.",
+    "Rewrite this politely: Send me the report now, it's late again.",
+    "Name five fruits, as a numbered list.",
+    'Reply with JSON that has the keys "name" and "city": Amara Okafor moved to Lisbon in May.',
+    "Is this review positive or negative? Answer in one word. The soup was cold and the waiter ignored us.",
+    "Write a short email that moves Tuesday's meeting to Thursday at 3 pm.",
+    "My order number is 48213 and my name is Priya. The parcel came without its charger. What is my order number?",
+    "Summarise in one sentence: The council voted on Monday to close Mill Bridge for repairs from June to September. "
+    "Buses will use the ring road, and a free ferry will carry people on foot.",
+    "Which is heavier, a litre of water or a litre of olive oil? Say why, briefly.",
+    "Thanks, that is all for today. Goodbye!",
+)
+_ANSWER_TOKENS = 512
+# Sound text, such as code or a table, repeats itself too, but not most of its phrases for a third time.
+_PHRASE_TOKENS, _PHRASES_JUDGED = 6, 64
+
+Turns = list[Record]
+
+
+class Talk:
+    """The same prompts for all the models: the user's own first, and then ours."""
+
+    name = CHAT
+
+    def __init__(self, settings: EvalSettings, has_template: bool, context: int) -> None:
+        self._has_template = has_template
+        self._answer_tokens = min(context // 2, settings.answer_tokens or _ANSWER_TOKENS)
+        lists = [read_prompts(settings.prompts) if settings.prompts else [], [*map(_asked, _PROMPTS)] * has_template]
+        self.total = sum(map(len, lists))
+        self.chats = [chats[n] for chats in lists for n in sets.sample(len(chats), settings.limit, settings.seed)]
+        if not has_template and any(len(turns) > 1 for turns in self.chats):
+            raise UserError(f"{settings.prompts} holds chats of several turns, but a model has no chat template.")
+
+    def score(self, subject: Subject) -> Score:
+        tokenizer, templated = subject.tokenizer, self._has_template
+        texts = [
+            chat_text(turns, tokenizer, add_generation_prompt=True) if templated else turns[0]["content"]
+            for turns in self.chats
+        ]
+        rows = tokenizer(texts, add_special_tokens=not templated, verbose=False).input_ids  # A template has its own.
+        written = subject.written([Prompt(tuple(ids), (), self._answer_tokens) for ids in rows])
+        answers = [
+            Answer(
+                task=self.name,
+                question=number,
+                correct=not (fault := fault_of(answer, must_stop=templated)),
+                fault=fault,
+                response=tokenizer.decode(answer.ids, skip_special_tokens=True),
+                asked=_in_words(turns),
+                truncated=len(ids) + self._answer_tokens > subject.max_length,
+            )
+            for number, (turns, ids, answer) in enumerate(zip(self.chats, rows, written, strict=True))
+        ]
+        method = {"total": self.total, "shots": 0, "answer_tokens": self._answer_tokens}
+        return Score.of(answers, metric="ends_cleanly", prompts={self.name: texts[0]}, **method)
+
+
+def fault_of(answer: Written, must_stop: bool) -> Fault | None:
+    """A base model continues a text, and has no reason to stop."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    is_worn = []
+    for start in range(len(answer.ids) - _PHRASE_TOKENS + 1):
+        phrase = tuple(answer.ids[start : start + _PHRASE_TOKENS])
+        is_worn.append(seen[phrase] >= 2)
+        seen[phrase] += 1
+    if sum(is_worn[-_PHRASES_JUDGED:]) > _PHRASES_JUDGED // 2:
+        return "loops"
+    if must_stop and not answer.stopped:
+        return "never stops"
+    return "is empty" if must_stop and not answer.ids else None
+
+
+def read_prompts(file: Path) -> list[Turns]:
+    if not file.is_file() or format_of(file) not in ("plain", "json lines"):
+        raise UserError(f"--prompts is {file}. Give a .txt file with one on each line, or a .jsonl file.")
+    if format_of(file) == "plain":
+        chats = [_asked(line.strip()) for line in read_lines(file) if line.strip()]
+    else:
+        chats = list(_recorded_prompts(file))
+    if not chats:
+        raise UserError(f"{file} is empty: it holds no prompts.")
+    return chats
+
+
+def _recorded_prompts(file: Path) -> Iterator[Turns]:
+    """A chat is cut after the user's last turn, so that logged conversations serve as they are."""
+    for where, record in read_records(file):
+        (document,) = documents_of([(where, record)], "prompt" if "prompt" in record else None)
+        turns = document.turns if isinstance(document, Chat) else _asked(document) if isinstance(document, str) else []
+        asked = [place for place, turn in enumerate(turns) if turn["role"] == "user" and str(turn["content"]).strip()]
+        if not asked:
+            raise UserError(f'{where}: expected a "prompt", or "messages" with a turn by the user.')
+        yield turns[: asked[-1] + 1]
+
+
+def _asked(text: str) -> Turns:
+    return [{"role": "user", "content": text}]
+
+
+def _in_words(turns: Turns) -> str:
+    return turns[0]["content"] if len(turns) == 1 else "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
