@@ -38,7 +38,7 @@ class Harness(HFLM):
         return [lengths[prompt] for prompt, *_ in questions]
 
     def _tokens_of(self, part: str | dict[str, Any]) -> int:
-        return part.get("max_gen_toks", self.max_gen_toks) if isinstance(part, dict) else len(self.tok_encode(part))
+        return len(self.tok_encode(part)) if isinstance(part, str) else part.get("max_gen_toks") or self.max_gen_toks
 
     def tok_decode(self, tokens: int | list[int], skip_special_tokens: bool = True) -> str:
         """Decode as a continuation. SentencePiece drops a text's leading space, which breaks Python's indents."""

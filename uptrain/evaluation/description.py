@@ -23,7 +23,7 @@ def described(subject: Subject, first: Subject, label: str, context: int) -> Mod
     )
     sizes = {n: cache_bytes(each, rounding, checkpoint.dtype.itemsize) for n, each in zip(lengths, values, strict=True)}
     return ModelResult(
-        label=f"{label} + {rounding}" if rounding else label,
+        label=label,
         model=checkpoint.location.name,
         fingerprint=checkpoint.fingerprint,
         stored_dtype=str(checkpoint.dtype).removeprefix("torch."),

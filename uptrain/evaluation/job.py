@@ -77,7 +77,7 @@ def evaluate(
     if solutions:
         require_same_tokens(subjects, SOLUTIONS)
     with working_on(settings.out) as work:
-        names = [(labels or settings.models)[number] for number, _ in entries]
+        names = [(labels or settings.models)[number] + (f" + {kind}" if kind else "") for number, kind in entries]
         results = _scored(subjects, names, solutions, benchmarks, settings)
         leave_processes()
         compare(results)

@@ -84,8 +84,9 @@ class TextScorer:
                 loss, divergence = subject.remembered(measure, "window", passage.ids, against)
                 if self.reference and not self.reference.has(passage):  # An earlier run scored it without kl.
                     self.reference.record(passage)
-                losses.append(Window(tokens=len(passage.labels), mean=loss))
-                divergences.append(Window(tokens=len(passage.labels), mean=divergence))
+                window = partial(Window, tokens=len(passage.labels), position=len(passage.ids))
+                losses.append(window(mean=loss))
+                divergences.append(window(mean=divergence))
                 bar.update()
         if self.reference:
             self.reference.unload()

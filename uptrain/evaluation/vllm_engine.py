@@ -63,7 +63,7 @@ class VllmEngine:
 
     def _written(self, prompts: list[Prompt]) -> list[Written]:
         """vLLM finds the starts that prompts share by itself."""
-        from vllm import SamplingParams, TokensPrompt
+        from vllm import SamplingParams, TokensPrompt  # type: ignore[import-not-found, unused-ignore]
 
         requests = self._harness.model.generate(
             [TokensPrompt(prompt_token_ids=prompt.ids) for prompt in prompts],

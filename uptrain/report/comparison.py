@@ -29,9 +29,9 @@ def shortfalls(models: list[ModelResult], least: float) -> list[str]:
     """The gate goes by the measured retention: a sample too small to show a loss is no reason to pass."""
     reasons = []
     for model in models:
-        kept = model.kept
-        reasons += [f"{model.label} keeps {share:.1%} of {task}" for task, share in kept.items() if share < least]
-        if not kept:
+        if low := [f"{share:.1%} of {task}" for task, share in model.kept.items() if share < least]:
+            reasons.append(f"{model.label} keeps {', '.join(low)}")
+        if not model.kept:
             reasons.append(f"{model.label} can't be judged, because the first model has no score above chance")
     return reasons
 

@@ -39,8 +39,8 @@ def as_svg(chart: Chart, order: list[str]) -> bytes:
 
 
 def _draw_lines(chart: Chart, order: list[str], axes: Axes) -> None:
-    order = list(dict.fromkeys([*order, *(label for label, _ in chart.series)]))
     styles = dict(zip(order, zip(cycle(COLOURS), cycle(_STYLES)), strict=False))
+    styles = {label: styles.get(label, styles[order[0]]) for label, _ in chart.series}  # The original's level.
     axes.set(title=chart.title, xlabel=chart.x, ylabel=chart.y)
     drawn = [(label, points) for label, points in chart.series if points]
     lines = [

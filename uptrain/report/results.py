@@ -44,7 +44,7 @@ class Window(BaseModel):
     mean: float
     """The loss or divergence, in nats a token."""
     position: int | None = None
-    """In a long text, where the stretch ends."""
+    """Where in its text the window ends."""
 
     @staticmethod
     def average(windows: "list[Window]") -> float:

@@ -134,7 +134,7 @@ def method_notes(results: Results) -> list[str]:
             measure = "nats a token from the first model, on " * (task == "kl")
             method = f"{measure}{score.count:,} tokens of {results.perplexity_text}"
             if task == LONG_PERPLEXITY:
-                method += f", from all through texts of {score.windows[-1].position:,} tokens"
+                method += f", spread through texts of {score.windows[-1].position:,} tokens"
         elif task == CHAT:
             method = (
                 f"the share of {score.count:,} greedy answers of up to {score.answer_tokens:,} tokens that end "

@@ -66,7 +66,7 @@ def reach_note(results: Results) -> str | None:
     """A window costs nothing in a text that it covers, so the reader has to know how long the texts were."""
     scores = results.models[0].scores.values()
     lengths = [answer.length or 0 for score in scores for answer in score.answers]
-    lengths += [w.position or w.tokens + 1 for score in scores if score.metric != LOSS for w in score.windows]
+    lengths += [window.position or 0 for score in scores for window in score.windows]
     if not (reach := results.reach) or not (tested := max(lengths, default=0)):
         return None
     if tested >= reach.context:
