@@ -2,7 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -13,46 +14,67 @@ from transformers import PreTrainedModel
 
 from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.loading import load_model, load_tokenizer
-from uptrain.checkpoint.manifest import library_versions
+from uptrain.checkpoint.manifest import Stage, library_versions, read_manifest
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.checkpoint.rounding import require_roundable, rounded_cache
+from uptrain.checkpoint.sizing import Size
 from uptrain.data.chats import chat_text
 from uptrain.errors import UserError
 from uptrain.evaluation.answer_cache import AnswerCache, key_of
-from uptrain.evaluation.backends import Continuation, Harness, loss_of, vllm_backend
+from uptrain.evaluation.backends import Arguments, Continuation, Harness, loss_of
+from uptrain.evaluation.placement import gpus_for
+from uptrain.evaluation.vllm_engine import VllmEngine, engine_arguments
+from uptrain.evaluation.writing import Prompt, Writer, Written
 from uptrain.runtime.folders import user_cache
 from uptrain.runtime.hardware import device_name, scoring_dtype
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings import EvalSettings
-
-_USUAL_BATCH = 8
-
-Arguments = tuple[Any, ...]
+from uptrain.settings.rounding import Rounding
 
 
 class Subject(LM):
     """To lm-eval this is one model in one process, so prompts don't depend on how many processes answer them."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: EvalSettings, launch: Launch) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: EvalSettings, launch: Launch, rounding: Rounding | None = None
+    ) -> None:
         super().__init__()
-        self.checkpoint, self.settings, self.launch = checkpoint, settings, launch
+        self.checkpoint, self.settings, self.launch, self.rounding = checkpoint, settings, launch, rounding
+        self._hooks = ExitStack()
         self.tokenizer = load_tokenizer(checkpoint)
         if settings.chat_template and not self.tokenizer.chat_template:
             raise UserError(f"{checkpoint.location.name} has no chat template. Leave out --chat-template.")
         self.dtype = scoring_dtype(checkpoint.dtype, launch.device)
-        self.max_length = context_of(checkpoint.config)
+        self.size, self.manifest = Size.of(checkpoint.raw_config), read_manifest(checkpoint.location.folder)
+        if rounding:
+            require_roundable(checkpoint.location.name, self.size, checkpoint.config.is_encoder_decoder, rounding)
+        self.weight_bytes = checkpoint.parameters * self.dtype.itemsize
+        self.gpus = gpus_for(checkpoint.location.name, self.weight_bytes, settings, launch)
+        context = context_of(checkpoint.config)
+        self.max_length: int = min(context, settings.vllm_args.get("max_model_len", context))
+
+    @property
+    def conversion(self) -> Stage | None:
+        """The last, which gave the model its shape."""
+        stages = self.manifest.stages if self.manifest else []
+        return next((stage for stage in reversed(stages) if stage.command == "convert"), None)
 
     @cached_property
     def answers(self) -> AnswerCache:
         settings, device = self.settings, self.launch.device
         versions = library_versions("lm_eval", "tokenizers", *["vllm"] * (settings.backend == "vllm"))
         hardware = device.type if device.type == "cpu" else device_name(device)
-        root = settings.cache_dir or user_cache()
-        return AnswerCache(root, self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions)
+        identity: list[object] = [self.checkpoint.fingerprint, str(self.dtype), hardware, settings.backend, versions]
+        if settings.backend == "vllm":
+            identity += [self.max_length, settings.vllm_args | {"gpu_memory_utilization": None}]
+        identity += [self.rounding] if self.rounding else []
+        return AnswerCache(settings.cache_dir or user_cache(), *identity)
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        model = load_model(self.checkpoint, self.dtype, self.launch.device)
+        model = load_model(self.checkpoint, self.dtype, self.launch.device, gpus=self.gpus)
+        self._hooks.enter_context(rounded_cache(model, self.rounding))
         # Generation would turn NaN into a token without a word.
         model.get_output_embeddings().register_forward_hook(
             lambda _, __, logits: self._require_finite(logits.aminmax())
@@ -60,7 +82,10 @@ class Subject(LM):
         return model
 
     def unload(self) -> None:
-        for name in ("model", "_backend"):
+        self._hooks.close()
+        if "_vllm" in self.__dict__:
+            self._vllm.close()
+        for name in ("model", "_harness", "_vllm"):
             self.__dict__.pop(name, None)
         gc.collect()
         torch.cuda.empty_cache()
@@ -86,6 +111,15 @@ class Subject(LM):
 
     def losses(self, continuations: list[Continuation]) -> list[float]:
         return self._ask("loss", [*continuations])
+
+    def written(self, prompts: list[Prompt]) -> list[Written]:
+        """A prompt that is too long loses its start."""
+
+        def fitted(prompt: Prompt) -> Prompt:
+            room = self.max_length - prompt.answer_tokens
+            return prompt if len(prompt.ids) <= room else prompt._replace(start=tuple(prompt.ids[-room:]), ending=())
+
+        return [Written(*answer) for answer in self._ask("write", [*map(fitted, prompts)])]
 
     def non_finite_error(self) -> UserError:
         return UserError(f"{self.checkpoint.location.name} gives non-finite predictions. Its weights are damaged.")
@@ -124,39 +158,44 @@ class Subject(LM):
         return [fresh[number] if number in fresh else self.answers.known[key] for number, key in enumerate(keys)]
 
     def _answer_together(self, kind: str, questions: dict[int, Arguments]) -> dict[int, Any]:
-        # A question's choices share one forward pass, so they go to the same process.
+        # A question's choices, or a text's questions, share one forward pass, so they go to the same process.
         turns = {prompt: n for n, prompt in enumerate(dict.fromkeys(each[0] for each in questions.values()))}
-        launch, answers = self.launch, []
-        mine = {n: each for n, each in questions.items() if turns[each[0]] % launch.processes == launch.rank}
-        if mine and kind == "loss":
-            answers = self._measure_losses([Continuation(*each) for each in mine.values()])
-        elif mine:
-            # On a CPU, batching speeds up generation, but one long prompt already fills the processor.
-            alone = launch.device.type == "cpu" and kind != "generate_until"
-            self._backend.batch_size_per_gpu = self.settings.batch_size or (1 if alone else _USUAL_BATCH)
-            answers = getattr(self._backend, kind)([Instance(kind, {}, each, 0) for each in mine.values()])
-        shares = launch.from_each(dict(zip(mine, answers, strict=True)))
-        return {number: answer for share in shares for number, answer in share.items()}
+        launch, answers = self.launch, {}
+        mine = [number for number, each in questions.items() if turns[each[0]] % launch.processes == launch.rank]
+        for place, answer in self._answer_alone(kind, [questions[number] for number in mine]) if mine else ():
+            answers[mine[place]] = answer
+            self.add_partial(kind, questions[mine[place]], answer)
+        return {number: answer for share in launch.from_each(answers) for number, answer in share.items()}
 
-    def _measure_losses(self, continuations: list[Continuation]) -> list[float]:
-        losses = []
-        with progress_bar("Solutions", len(continuations), "problems") as bar:
-            for continuation in continuations:
-                losses.append(loss_of(self.model, continuation))
-                self.add_partial("loss", continuation, losses[-1])
-                bar.update()
-        return losses
+    def _answer_alone(self, kind: str, questions: list[Arguments]) -> Iterator[tuple[int, Any]]:
+        if kind == "loss":
+            with progress_bar("Solutions", len(questions), "problems") as bar:
+                for number, question in enumerate(questions):
+                    yield number, loss_of(self.model, Continuation(*question))
+                    bar.update()
+        elif self.settings.backend == "vllm":
+            yield from self._vllm.answers(kind, questions)
+        elif kind == "write":
+            writer, prompts = Writer(self.model, self.tokenizer), [Prompt(*each) for each in questions]
+            with progress_bar("Answering", len(prompts), "questions") as bar:
+                for answer in writer.answers(prompts, self.settings.batch_size):
+                    yield answer
+                    bar.update()
+        else:
+            yield from self._harness.answers(kind, questions, self.settings.batch_size)
 
     @cached_property
-    def _backend(self) -> LM:
-        if self.settings.backend == "vllm":
-            self.unload()
-            backend = vllm_backend(self.checkpoint, self.dtype, self.max_length)
-        else:
-            kind = "seq2seq" if self.checkpoint.config.is_encoder_decoder else "causal"
-            backend = Harness(pretrained=self.model, backend=kind, tokenizer=self.tokenizer, max_length=self.max_length)
-        backend.set_cache_hook(self)
-        return backend
+    def _harness(self) -> Harness:
+        kind = "seq2seq" if self.checkpoint.config.is_encoder_decoder else "causal"
+        harness = Harness(pretrained=self.model, backend=kind, tokenizer=self.tokenizer, max_length=self.max_length)
+        harness.set_cache_hook(self)
+        return harness
+
+    @cached_property
+    def _vllm(self) -> VllmEngine:
+        self.unload()
+        arguments = engine_arguments(self.settings, self.dtype, self.max_length, self.gpus, self.rounding == "fp8")
+        return VllmEngine(str(self.checkpoint.location.folder), arguments)
 
 
 def require_same_tokens(subjects: list[Subject], tasks: str) -> None:
