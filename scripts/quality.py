@@ -37,11 +37,17 @@ KEYS = [
 ]
 
 
-def padded_attention(module, query, key, value, mask, scaling, **_):
-    """The fast CPU kernel needs values as wide as keys, and a latent's are not."""
+def padded_attention(module, query, key, value, mask, scaling, s_aux=None, sliding_window=None, **_):
+    """The fast CPU kernel needs values as wide as keys, and a latent's are not. transformers has none for sinks."""
     width = max(key.shape[-1], value.shape[-1])
     heads = (functional.pad(each, (0, width - each.shape[-1])) for each in (query, key, value))
-    output = functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scaling, enable_gqa=True)
+    if sliding_window:
+        mask = query.new_full([key.shape[2]] * 2, -torch.inf).tril(-sliding_window)
+    output, totals = torch._scaled_dot_product_flash_attention_for_cpu(
+        *heads, is_causal=True, attn_mask=mask, scale=scaling
+    )
+    if s_aux is not None:
+        output = output * (totals - s_aux[:, None]).sigmoid()[..., None].to(output.dtype)
     return output[..., : value.shape[-1]].transpose(1, 2), None
 
 
@@ -71,9 +77,7 @@ def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
     wiki = (data_dir / f"wikitext2/wiki.{split}.raw").read_text(encoding="utf-8")[:100_000]
     scores = {"wikitext": perplexity(rows(wiki, 8, WINDOW))}
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) if is_fast else model
-    # Calibration reads only the start of each file.
-    with gzip.open(max(data_dir.glob("corpus/c4-*.jsonl.gz"))) as stream:
-        web = "\n\n".join(json.loads(line)["text"][:2000] for line in stream.readlines()[-60:-30])
+    web = web_text(data_dir, 30)
     random_tokens = torch.randint(1000, 20_000, (3, SPAN), generator=torch.Generator().manual_seed(0))
     scores |= {
         "web": perplexity(rows(web, 3, WINDOW)),
@@ -81,13 +85,28 @@ def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
         "copies_random": copied(random_tokens),
     }
     if split == "test":
-        model.set_attn_implementation("padded")
+        model.config._attn_implementation = "padded"
         scores["long_web"], scores["recalled_of_20"] = at_length(model, tokenizer, web, seed=0)
         scores |= solution_losses(model, tokenizer, data_dir)
     return scores
 
 
-def at_length(model, tokenizer, web: str, seed: int) -> tuple[float, int]:
+@torch.no_grad()
+def quality_at(length: int, name: str | Path, data_dir: Path) -> dict[str, float]:
+    """Only the long text, in the dtype of the weights."""
+    model = AutoModelForCausalLM.from_pretrained(name)
+    model.config._attn_implementation = "padded"
+    found = at_length(model, AutoTokenizer.from_pretrained(name), web_text(data_dir, length // 128), 0, length)
+    return dict(zip((f"web_at_{length}", f"recalled_of_20_at_{length}"), found, strict=True))
+
+
+def web_text(data_dir: Path, documents: int) -> str:
+    """Calibration reads only the start of each file."""
+    with gzip.open(max(data_dir.glob("corpus/c4-*.jsonl.gz"))) as stream:
+        return "\n\n".join(json.loads(line)["text"][:2000] for line in stream.readlines()[-30 - documents : -30])
+
+
+def at_length(model, tokenizer, web: str, seed: int, length: int = LONG) -> tuple[float, int]:
     """One text of web prose. Codes are stated through its first half, and all are asked for at its end.
 
     Returns the perplexity of its second half, and how many codes were recalled.
@@ -96,7 +115,7 @@ def at_length(model, tokenizer, web: str, seed: int) -> tuple[float, int]:
     def ids_of(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    length, chooser = min(LONG, model.config.max_position_embeddings), random.Random(seed)
+    length, chooser = min(length, model.config.max_position_embeddings), random.Random(seed)
     codes = dict(zip(KEYS, chooser.sample(range(10_000, 100_000), len(KEYS)), strict=True))
     facts = [ids_of(f"\nThe code for {key} is {code}.\n") for key, code in codes.items()]
     asked = [

@@ -12,7 +12,15 @@ from pydantic.fields import FieldInfo
 
 from uptrain.errors import Terminated, UserError, one_line
 from uptrain.recipe import COMMANDS, DEFAULT_RECIPE, STAGES, Recipe, load_recipe
-from uptrain.settings import BenchSettings, ConvertSettings, EvalSettings, ExportSettings, PlanSettings, TrainSettings
+from uptrain.settings import (
+    BenchSettings,
+    ConvertSettings,
+    EvalSettings,
+    ExportSettings,
+    PlanSettings,
+    SweepSettings,
+    TrainSettings,
+)
 from uptrain.settings.numbers import parse_length
 from uptrain.settings.training import Cluster
 
@@ -20,7 +28,8 @@ _GATE_FAILED = 3
 _REHEARSABLE = ("train", "run")
 _SUMMARIES = {
     "plan": "From a config alone: what each shape of cache saves in serving, and costs in training.",
-    "convert": "Shrink a checkpoint's KV cache, to grouped heads or a latent.",
+    "sweep": "Score many shapes of cache from one calibration, and print the command for the best.",
+    "convert": "Shrink a checkpoint's KV cache, to grouped heads, a latent or sliding windows.",
     "train": "Uptrain a converted checkpoint.",
     "eval": "Compare models on benchmarks, perplexity and KV size.",
     "bench": "Measure prefill speed, decode speed and cache memory, side by side.",
@@ -78,6 +87,10 @@ def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
         from uptrain.serving.export import export
 
         return export(settings)
+    if isinstance(settings, SweepSettings):
+        from uptrain.convert.sweep import sweep
+
+        return sweep(settings)
     if isinstance(settings, ConvertSettings):
         from uptrain.convert import convert
 
@@ -140,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         for key, field in Cluster.model_fields.items():
             _add_flag(group, key, field)
-    for name in ("plan", "bench"):
+    for name in ("plan", "sweep", "bench"):
         commands[name].add_argument("--json", action="store_true", help="Print JSON instead of tables.")
     for command in commands.values():
         command.add_argument(

@@ -46,11 +46,11 @@ RECORD = "uptrain-run.json"
 FORMAT_VERSION = 2
 # These change where or how fast a stage runs, but its result only by rounding. A suite's options count one by one.
 _INCIDENTAL = {
-    *("out", "wandb_project", "batch_size", "cache_dir", "suite", "unsafe_no_sandbox"),
+    *("out", "wandb_project", "batch_size", "cache_dir", "suite", "unsafe_no_sandbox", "gpus_per_model"),
     *("save_every", "micro_batch_tokens", "activation_checkpointing", "precision", "compile"),
 }
 # These count by what they lead to.
-_PATHS = {"model", "models", "teacher", "calibration", "data", "text", "data_dir"}
+_PATHS = {"model", "models", "teacher", "calibration", "data", "text", "data_dir", "prompts"}
 
 
 class _Record(BaseModel):
@@ -165,7 +165,10 @@ def _checked_stages(
             comparison.out,
             models=comparison.models,
             texts=list(filter(None, [comparison.text])),
-            other_inputs={"the test sets": comparison.data_dir and sets.identity_of(comparison.data_dir)},
+            other_inputs={
+                "the test sets": comparison.data_dir and sets.identity_of(comparison.data_dir),
+                "the prompts": comparison.prompts and file_digest(comparison.prompts).hex(),
+            },
             work=lambda: evaluation.evaluate(comparison, labels, gate_last_only=True, checked=test_sets),
             says_it_is_done=lambda: _is_evaluated(comparison),
         ),
@@ -227,7 +230,9 @@ def _is_evaluated(settings: EvalSettings) -> bool:
     if not (settings.out / RESULTS).exists():
         return False
     results, models = Results.read(settings.out), list(map(_opened, settings.models))
-    scored = with_present_identities(" ".join(model.fingerprint for model in results.models), [], models)
+    scored = with_present_identities(
+        " ".join(model.fingerprint for model in results.models if not model.rounding), [], models
+    )
     wanted = settings.model_dump(mode="json", exclude=_INCIDENTAL | {"models"})
     same_models = scored.split() == [model.fingerprint for model in models]
     return same_models and not _changes(results.settings, wanted, settings)

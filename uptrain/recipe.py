@@ -16,6 +16,7 @@ from uptrain.settings import (
     ExportSettings,
     PlanSettings,
     Settings,
+    SweepSettings,
     TrainSettings,
 )
 from uptrain.settings.evaluation import SUITE_KEYS
@@ -24,10 +25,16 @@ from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_b
 S = TypeVar("S", bound=Settings)
 
 STAGES: dict[str, type[Settings]] = {"convert": ConvertSettings, "train": TrainSettings, "eval": EvalSettings}
-COMMANDS: dict[str, type[Settings]] = {"plan": PlanSettings, **STAGES, "bench": BenchSettings, "export": ExportSettings}
+COMMANDS: dict[str, type[Settings]] = {
+    "plan": PlanSettings,
+    "sweep": SweepSettings,
+    **STAGES,
+    "bench": BenchSettings,
+    "export": ExportSettings,
+}
 DEFAULT_RECIPE = Path("uptrain.yaml")
 # The stages' folders under a recipe's `out`.
-OUTPUTS = {"convert": "converted", "train": "uptrained", "eval": "eval"}
+OUTPUTS = {"sweep": "sweep", "convert": "converted", "train": "uptrained", "eval": "eval"}
 
 _SHARED_KEYS = ("model", "out", "seed", "wandb_project")
 # A flag also cancels the recipe's keys that would contradict it.
@@ -38,6 +45,7 @@ _CANCELS |= {
     "groups": ["cache", "latent", "rope_dim"],
     "window": ["cache", "latent", "rope_dim", "method"],
 }
+_CALIBRATION_KEYS = ("calibration", "effort", "context", "server")
 _FIT_KEYS = ["calibration", "widen", "effort", "context", "window", "windowed_layers"]
 
 
@@ -55,7 +63,7 @@ class Recipe:
         cancelled += _FIT_KEYS if flags.get("method", "fit") != "fit" else []
         cancelled += ["method"] if "calibration" in flags else []
         values = {key: value for key, value in values.items() if key not in cancelled} | flags
-        if stage in ("plan", "convert") and "model" not in values and Path("config.json").is_file():
+        if stage in ("plan", "sweep", "convert") and "model" not in values and Path("config.json").is_file():
             values["model"] = "."
         return validated(schema, values, stage)
 
@@ -84,6 +92,8 @@ class Recipe:
         source = self.section("convert").get("model", self.content.get("model"))
         inputs = {
             "plan": {"model": source},
+            "sweep": {key: value for key, value in self.section("convert").items() if key in _CALIBRATION_KEYS}
+            | {"model": source},
             "convert": {"model": source},
             "train": {"model": converted},
             "eval": {"models": [model for model in (source, converted, uptrained) if model]},

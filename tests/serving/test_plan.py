@@ -49,7 +49,12 @@ def test_figures_worked_by_hand(tmp_path):
     assert (now.bits16.requests, now.fp8.requests) == (29, 59)
     assert now.bits16.decode_tokens_per_second == pytest.approx(532, abs=1)
     assert [budget.tokens for budget in eight.budgets] == [100 * 10**9, 10**9]
-    assert eight.budgets[1].gpu_hours == pytest.approx(109, abs=1)
+    # 3 passes of 11.6 GFLOP a token and the teacher's 13.2, with 0.57 of attention in each, at 40% of 312 TFLOP/s.
+    assert eight.budgets[1].gpu_hours == pytest.approx(112, abs=1)
+    longer = planned(tmp_path, LLAMA_2, gpu="a100", tokens="1B", seq_len="32k")
+    assert longer.options[2].budgets[1].gpu_hours == pytest.approx(183, abs=1)  # Attention is then 8.6.
+    half = result.windows[0]
+    assert half.options == "--window 512 --windowed-layers 16" and half.bits16.bytes == now.bits16.bytes * 9 // 16
     assert "GPU-hours for 100B tokens" in str(result)
     assert planned(tmp_path, LLAMA_2, gpu_memory=24, gpu_bandwidth=1000).options[0].bits16.requests == 4
 

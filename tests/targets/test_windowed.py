@@ -91,7 +91,8 @@ def test_the_layer_that_needs_distance_least_gets_the_window(idle, corpus, tmp_p
     out = shaped(tiny.save(model, tmp_path / "source"), "out", window=16, calibration=corpus)
     assert tiny.config_of(out)["layer_types"].index("sliding_attention") == idle
     card = (out / "README.md").read_text()
-    assert "a window of 16 tokens in 1 layers" in card and "vllm serve" in card and "KV heads merged" not in card
+    assert "a window of 16 tokens in 1 layers" in card and "KV heads merged" not in card
+    assert "llama-server --model" in card and "vLLM can't run this model: its kernels need a head width" in card
     with pytest.raises(UserError, match="has windows and sinks already"):
         shaped(out, "again", groups=1)
 

@@ -60,7 +60,9 @@ def _padded(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: 
         output, _ = sdpa_attention_forward(module, *equally_wide(query, key, value), mask, **options)
     elif mask is None and query.shape[2] > 1:
         key, value = (each[:, :, : query.shape[2]] for each in (key, value))  # A cache of a fixed size has more.
-        output = causal_attention(query, key, value, options["scaling"], None, sinks).transpose(1, 2)
+        output = causal_attention(query, key, value, options["scaling"], options["sliding_window"], sinks).transpose(
+            1, 2
+        )
     else:
         mask = mask if mask is None else functional.pad(mask, (1, 0), value=True)
         heads = _with_sinks(query, key, value, options["scaling"], sinks)
@@ -68,5 +70,13 @@ def _padded(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: 
     return output[..., :width], None
 
 
+def _mask(**options: Any) -> Tensor | None:
+    """None for a whole text with no padding, where a window's mask would grow with the square of its length."""
+    padding, is_whole = options.get("attention_mask"), options["q_length"] == options["kv_length"] > 1
+    if is_whole and options.get("allow_is_causal_skip") and (padding is None or padding.all()):
+        return None
+    return sdpa_mask(**options)
+
+
 AttentionInterface.register(PADDED_ATTENTION, _padded)
-AttentionMaskInterface.register(PADDED_ATTENTION, sdpa_mask)
+AttentionMaskInterface.register(PADDED_ATTENTION, _mask)

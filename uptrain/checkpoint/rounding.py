@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from scipy.linalg import hadamard
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
@@ -31,17 +31,18 @@ def require_roundable(name: str, size: Size, is_encoder_decoder: bool, kind: Rou
 
 
 @contextmanager
-def rounded_cache(model: PreTrainedModel, kind: Rounding | None) -> Iterator[None]:
+def rounded_cache(model: Any, kind: Rounding | None, config: PreTrainedConfig | None = None) -> Iterator[None]:
     """Within it, attention sees only rounded keys and values, in prefill too, and with or without a cache.
 
     It is for scoring: no gradient passes through the rounding. With no `kind`, nothing changes.
+    A single block needs its model's `config`.
     """
     with ExitStack() as hooks:
         if kind:
-            config = model.config
+            config = config or model.config
             require_roundable(config.model_type, Size.of(config.to_dict()), config.is_encoder_decoder, kind)
             rounder = _Rounder(kind, config.model_type)
-            for module in _attention_modules(model):
+            for module in _attention_modules(model, config.model_type):
                 hooks.enter_context(module.register_forward_pre_hook(rounder.intercept, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(rounder.require_effect))
         yield
@@ -87,7 +88,7 @@ def _rotation(size: int, device: torch.device) -> Tensor:
     return torch.tensor(hadamard(size) / size**0.5, dtype=torch.float32, device=device)
 
 
-def _attention_modules(model: PreTrainedModel) -> list[nn.Module]:
+def _attention_modules(model: nn.Module, family: str) -> list[nn.Module]:
     """The innermost, since some families wrap theirs in another."""
 
     def attends(module: nn.Module) -> bool:
@@ -95,7 +96,7 @@ def _attention_modules(model: PreTrainedModel) -> list[nn.Module]:
 
     found = [module for module in model.modules() if attends(module) and sum(map(attends, module.modules())) == 1]
     if not found:
-        raise _unreachable(model.config.model_type)
+        raise _unreachable(family)
     return found
 
 

@@ -136,7 +136,6 @@ def continued(
     `chats` leads the rows that are conversations.
     """
     ids = torch.tensor([(opening + [-1] * length)[:length] for opening in openings], device=model.device)
-    allocate = allocate or (lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=model.device))
     cache = Cache(layers=[_Preallocated(length, allocate) for _ in range(model.config.num_hidden_layers)])
     cache_name = cache_argument(model)
     # Row by row, so that a text is the same however many are written at once.
@@ -163,7 +162,7 @@ def _lead(chats: Mapping[int, Conversation], ids: Tensor, was_drawn: list[bool])
 class _Preallocated(DynamicLayer):
     """transformers' growing cache is copied at every step, and its static one is attended to in full."""
 
-    def __init__(self, length: int, allocate: Allocate) -> None:
+    def __init__(self, length: int, allocate: Allocate | None) -> None:
         super().__init__()
         self._length, self._allocate = length, allocate
 
@@ -173,7 +172,9 @@ class _Preallocated(DynamicLayer):
             self.lazy_initialization(keys, values)
             # Rotated keys are float32 even in mixed precision.
             shapes = ((*each.shape[:2], self._length, each.shape[3]) for each in (keys, values))
-            self._room = [self._allocate(shape, values.dtype) for shape in shapes]
+            self._room = [
+                self._allocate(shape, values.dtype) if self._allocate else values.new_zeros(shape) for shape in shapes
+            ]
         self.keys, self.values = (room[:, :, : used + keys.shape[2]] for room in self._room)
         self.keys[:, :, used:], self.values[:, :, used:] = keys, values
         return self.keys, self.values

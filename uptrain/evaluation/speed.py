@@ -1,15 +1,11 @@
 """The decoding speed that a cache's size predicts: the roofline that `plan` prints by default."""
 
-import math
-
+from uptrain.checkpoint.roofline import Serving
 from uptrain.evaluation.subject import Subject
 from uptrain.report.results import SPEED_CARD
-from uptrain.settings.gpus import CARDS, roofline_seconds
-from uptrain.settings.numbers import GIB
-from uptrain.settings.rounding import cache_bytes
+from uptrain.settings.gpus import CARDS
+from uptrain.settings.rounding import BITS
 
-_CARD = CARDS[SPEED_CARD]
-_ROOM = 0.9 * _CARD.memory_gb * GIB
 _USUAL_REQUESTS = 32
 
 
@@ -17,20 +13,7 @@ def predicted_speeds(subject: Subject, first: Subject, context: int) -> dict[int
     """Tokens a second, for one request and for a batch. Every model gets the GPUs and the batch that suit the first."""
     if subject.checkpoint.config.is_encoder_decoder:
         return {}
-    weights = 2 * first.size.parameters
-    gpus = 1 << int(weights // _ROOM).bit_length()
-    fit = int((gpus * _ROOM - weights) // max(1, _held(first, context, gpus)))
-    size, speeds = subject.size, {}
-    for requests in (1, max(1, min(fit, _USUAL_REQUESTS))):
-        read = 2 * (size.parameters - size.idle_parameters(requests)) + requests * _held(subject, context, gpus)
-        flops = requests * (2 * (size.parameters - size.idle_parameters(1)) + size.attention_flops(context))
-        seconds = roofline_seconds(read, flops, _CARD.gb_per_second * 1e9, _CARD.teraflops * 1e12) / gpus
-        speeds[requests] = requests / seconds
-    return speeds
-
-
-def _held(subject: Subject, context: int, gpus: int) -> int:
-    """With more GPUs than KV heads, each head's cache is copied. A latent is on every GPU."""
-    size = subject.size
-    copies = gpus if size.latent else math.ceil(gpus / size.kv_heads)
-    return copies * cache_bytes(size.cached_values(context), subject.rounding)
+    serving = Serving.of(first.size, CARDS[SPEED_CARD], context)
+    batch = max(1, min(serving.requests(first.size), _USUAL_REQUESTS))
+    bits = BITS[subject.rounding] if subject.rounding else 16
+    return {requests: serving.tokens_per_second(subject.size, requests, bits) for requests in (1, batch)}

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uptrain.data.identity import data_identity, with_present_identities
+from uptrain.data.reading import Reading
 from uptrain.data.seen import STRETCH_CHARACTERS, Hasher, Hashes, Seen
 from uptrain.data.tokens import Tokens
 from uptrain.errors import UserError
@@ -25,6 +26,12 @@ def was_learned_from(data: str, subjects: list[Subject]) -> bool:
     manifests = filter(None, (subject.manifest for subject in subjects))
     used = "\n".join(stage.data or "" for manifest in manifests for stage in manifest.stages)
     return bool(used) and data_identity(data) in with_present_identities(used, [data]).splitlines()
+
+
+def reading_of(subjects: list[Subject]) -> Reading:
+    """A model of release 0.1.0 has no marks of its text, so only its own order gives rows that it surely held out."""
+    converted = (subject.checkpoint.location.folder for subject in subjects if subject.conversion)
+    return Reading(in_file_order=not all(map(Seen.by, converted)))
 
 
 class Unseen:

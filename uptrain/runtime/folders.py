@@ -13,8 +13,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 from uptrain.errors import UserError, one_line
 
 LOCK = "uptrain.lock"
+FIT = "convert --method fit"
 # What shows that a work folder holds something to resume, and which command would do so.
-_UNFINISHED = {"train": "run.json", "convert --method fit": "fit-*"}
+_UNFINISHED = {"train": "run.json", FIT: "fit-*"}
 
 
 def user_cache() -> Path:

@@ -4,6 +4,7 @@ from uptrain.settings.conversion import ConvertSettings
 from uptrain.settings.evaluation import EvalSettings
 from uptrain.settings.fields import SELF, SERVERS, Effort, Server, Settings, Weights
 from uptrain.settings.serving import BenchSettings, ExportSettings, PlanSettings
+from uptrain.settings.sweep import SweepSettings
 from uptrain.settings.training import TrainSettings
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "PlanSettings",
     "Server",
     "Settings",
+    "SweepSettings",
     "TrainSettings",
     "Weights",
 ]

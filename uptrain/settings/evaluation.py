@@ -20,7 +20,7 @@ from uptrain.settings.fields import (
     as_list,
 )
 from uptrain.settings.numbers import parse_length
-from uptrain.settings.rounding import Rounding
+from uptrain.settings.rounding import Roundings
 from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
 
 LONG_PERPLEXITY, CHAT = "long_perplexity", "chat"
@@ -39,8 +39,6 @@ _NOT_FOR_VLLM = {
     **dict.fromkeys(("model", "pretrained", "tokenizer", "hf_token"), "vLLM is given each model's local folder"),
     "data_parallel_size": "eval runs one engine",
 }
-
-Roundings = Annotated[list[Rounding], BeforeValidator(as_list)]
 
 
 def _as_vllm_arguments(value: object) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from uptrain.settings.gpus import CARDS
 from uptrain.settings.numbers import LARGEST_COUNT, parse_count, parse_length, parse_share
 
 SELF = "self"
@@ -18,6 +19,12 @@ def as_list(value: object) -> object:
     return [part.strip() for part in str(value).split(",") if part.strip()] if isinstance(value, str | int) else value
 
 
+def _known_card(name: str) -> str:
+    if name.lower() not in CARDS:
+        raise ValueError(f"choose from {', '.join(CARDS)}")
+    return name.lower()
+
+
 # The upper limits are far above real use. They turn a slip into a refusal, where it would fill the memory or never end.
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=LARGEST_COUNT)]
 Items = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=10**6)]
@@ -28,6 +35,7 @@ Share = Annotated[float, BeforeValidator(parse_share), Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+CardName = Annotated[str, AfterValidator(_known_card)]
 Effort = Literal["quick", "default", "thorough"]
 Server = Literal["transformers", "vllm", "sglang", "llama.cpp"]
 SERVERS: tuple[Server, ...] = get_args(Server)

@@ -1,8 +1,13 @@
 """The ways in which servers round a KV cache, and what each then takes."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from uptrain.settings.fields import as_list
 
 Rounding = Literal["fp8", "q8_0", "q4_0"]
+Roundings = Annotated[list[Rounding], BeforeValidator(as_list)]
 
 BLOCK = 32
 """llama.cpp's kinds keep one 16-bit scale for this many numbers."""

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from uptrain.settings.fields import (
     SELF,
     BatchTokens,
+    CardName,
     Count,
     Folder,
     Items,
@@ -20,7 +21,6 @@ from uptrain.settings.fields import (
     Weights,
     Width,
 )
-from uptrain.settings.gpus import CARDS
 from uptrain.settings.numbers import parse_share
 
 Precision = Literal["auto", "bfloat16", "float32"]
@@ -107,16 +107,10 @@ class TrainSettings(Tracked):
         return self.tokens or max(1, round(self.fraction * (self.pretrain_tokens or 0)))
 
 
-def _known_card(name: str) -> str:
-    if name.lower() not in CARDS:
-        raise ValueError(f"choose from {', '.join(CARDS)}")
-    return name.lower()
-
-
 class Cluster(Settings):
     """What `--dry-run` rehearses on. A real run takes all of this from its launcher."""
 
-    gpu: Annotated[str, AfterValidator(_known_card)] = "h100"
+    gpu: CardName = "h100"
     """With --dry-run, the card: b200, h200, h100, h100-pcie, a100, a100-40, l40s, l4 or rtx4090."""
     gpus: Annotated[Items, Field(le=2**14)] | None = None
     """With --dry-run, how many there are in all (default: as launched, or 1)."""

@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -200,7 +201,7 @@ class _Job:
                 log.info("That meets --target-kl, so training stops here.")
             elif target := self.settings.target_kl:
                 log.warning("The budget ran out before the held-out KL fell to %g with no first token lost.", target)
-            return self._export(trainer, corpus, _results(metrics[0], metrics[-1]))
+            return self._export(trainer, corpus, _results(metrics))
 
     def _record_of_begun_run(self) -> dict[str, Any] | None:
         """What the steps that are saved, or the result that is written, were made with."""
@@ -291,7 +292,15 @@ class _Job:
         return manifest
 
 
-def _results(first: Metrics, last: Metrics) -> dict[str, Any]:
+def _results(rows: list[Metrics]) -> dict[str, Any]:
+    first, last = rows[0], rows[-1]
+    # Of the steps alone, which is what adds up over resumed runs.
+    seconds = sum((row["tokens"] - before["tokens"]) / row["tokens_per_second"] for before, row in pairwise(rows))
     perplexity = {"before": first["held_out_perplexity"], "after": last["held_out_perplexity"]}
     lost = {"before": first.get("lost_first_tokens", 0), "after": last.get("lost_first_tokens", 0)}
-    return {"tokens": last["tokens"], "held_out_perplexity": perplexity, "lost_first_tokens": lost}
+    return {
+        "tokens": last["tokens"],
+        "seconds": round(seconds),
+        "held_out_perplexity": perplexity,
+        "lost_first_tokens": lost,
+    }

@@ -53,7 +53,6 @@ def solve_decoder(
     results: dict[str, Any] = {"layers": [workspaces[1].record(f"closed-form-{n}") for n in closed_form.layers]}
     if is_made_linear:
         results["held_out_kl_of_linear_source"] = linear_source_divergence(model, closed_form.linear, text.held_out)
-    text = text.judged_across(context, settings.seed) if converter.adds_windows else text
     return Solution(converter.config(waves), closed_form.tensors(), results, text, workspaces[1])
 
 

@@ -57,16 +57,20 @@ class Fitted:
 
 def fit(source: Checkpoint, converter: Converter, settings: ConvertSettings, work: Path, launch: Launch) -> Fitted:
     plan = plan_for(settings.effort, source.parameters, launch.device.type, settings.context)
-    _claim(work, source, launch)
+    claim(work, source, launch)
     if converter.family.cross_attention:
         solution = solve_encoder_decoder(source, converter, settings, plan, work, launch)
     else:
         require_disk_space(work, 2 * source.size + calibration_bytes(converter, plan))
         solution = solve_decoder(BlockwiseModel(source, launch.device), converter, settings, plan, work, launch)
+        if converter.adds_windows:
+            solution = replace(
+                solution, text=solution.text.judged_across(settings.context or converter.context, settings.seed)
+            )
     return _refined(assembled(source, converter, solution.config, solution.tensors), source, solution, settings, launch)
 
 
-def _claim(work: Path, source: Checkpoint, launch: Launch) -> None:
+def claim(work: Path, source: Checkpoint, launch: Launch) -> None:
     """Other settings for the same model take the folder over, but a fit of another model is someone else's work."""
     record = work / "fit-source"
     has_work = any(work.glob("fit-*/statistics-*")) or any(work.glob("fit-*/closed-form"))
@@ -99,6 +103,7 @@ def _refined(
         "held_out_perplexity": {"before": final["source_perplexity"], "after": final["held_out_perplexity"]},
         "held_out_kl": {stage: metrics["held_out_kl"] for stage, metrics in measured.items()},
         "kept": kept,
+        "tokens": sum(len(window.labels) for window in text.calibration) + int(rows[-1]["tokens"]),
         "lost_first_tokens": {
             when: int(metrics.get("lost_first_tokens", 0)) for when, metrics in (("before", rows[0]), ("after", final))
         },

@@ -26,7 +26,7 @@ def kept_calibrations() -> Path:
 def keep_for_later(work: Path) -> None:
     """Any later fit with the same identities then reads what is saved in `work`."""
     kept_calibrations().mkdir(parents=True, exist_ok=True)
-    for folder in work.glob("fit-*"):
+    for folder in work.glob("fit-*/"):
         if any(folder.iterdir()):
             with TemporaryDirectory(dir=kept_calibrations()) as scratch:  # So that it appears whole or not at all.
                 moved = shutil.move(folder, scratch)
