@@ -56,6 +56,9 @@ def test_the_best_shape_is_named_as_explicit_options(raw, cache, server, options
 def test_at_a_given_context_windows_compete_in_counts_that_vllm_does_not_pad(share, server):
     raw = SMOL | {"num_hidden_layers": 24}
     found = dict(candidates(ConvertSettings(model="any", cache=share, server=server, context="8k"), raw))
+    if server == "sglang":
+        assert not any(isinstance(target, Windowed) for target in found)
+        return
     windowed = next(target for target in found if isinstance(target, Windowed))
     assert not layers_added_by_vllm(windowed.layers, 24 - windowed.layers)
     for target, converter in found.items():
@@ -92,6 +95,7 @@ def test_the_choice_fits_and_loads_and_its_options_give_it_again(raw, share, ser
         (SMOL, {"groups": 8, "windowed_layers": 1}, "needs --window"),
         (GEMMA, {"window": 512}, "needs Llama's block"),
         (SMOL | {"model_type": "phi3", "partial_rotary_factor": 0.75}, {"window": 512}, "RoPE on all"),
+        (SMOL, {"window": 512, "server": "sglang"}, "leave out the attention's biases"),
         (SMOL, {"cache": 25}, "less than or equal to 1"),
         (SMOL, {"latent": 512, "method": "mean"}, "needs --method fit"),
         (SMOL, {"latent": 512, "rope_dim": 63}, "must be even"),
@@ -104,9 +108,18 @@ def test_what_cannot_be_made_or_served_is_refused_with_its_cause(raw, options, c
         choose(raw, **options)
 
 
-@pytest.mark.parametrize("options", [{"groups": 2, "method": "fit"}, {"latent": 512}])
+@pytest.mark.parametrize("options", [{"groups": 2, "method": "fit"}, {"latent": 512}, {"window": 64, "groups": 2}])
 def test_a_context_that_rope_scaling_stretched_is_kept(options):
     assert choose(LLAMA_3, **options)[1].config()["max_position_embeddings"] == 2 * 8192
+
+
+def test_a_shape_that_cannot_reach_the_context_is_passed_over():
+    mistral = SMOL | {"model_type": "mistral", "num_key_value_heads": 8, "sliding_window": 4096}
+    assert "groups" in choose(mistral, cache="50%", context="8k")[0].options
+
+
+def test_a_window_that_covers_the_context_is_the_results_context():
+    assert choose(SMOL, window="4k", context="2k")[1].config()["max_position_embeddings"] == 4096
 
 
 def test_a_flag_for_one_shape_replaces_a_recipes_other():

@@ -25,6 +25,8 @@ def causal_attention(
 ) -> Tensor:
     """Over whole sequences, [batch, heads, tokens, width], in memory that grows in line with their length."""
     length, width, extra = query.shape[2], value.shape[-1], int(sinks is not None)
+    if query.is_cuda:  # Where flash can't run, grouped heads would go to the kernel that holds all the scores at once.
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     query, key, value = _with_sinks(query, key, value, scale, sinks)
     attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
     if not window or length <= window:
@@ -54,19 +56,16 @@ def _with_sinks(query: Tensor, key: Tensor, value: Tensor, scale: float | None, 
     return [torch.cat([query, logits], dim=-1), key, value]
 
 
-def _padded(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    width, sinks = value.shape[-1], options.pop("s_aux", None)
-    if sinks is None:
-        output, _ = sdpa_attention_forward(module, *equally_wide(query, key, value), mask, **options)
-    elif mask is None and query.shape[2] > 1:
+def padded_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Any:
+    width, sinks, scale = value.shape[-1], options.pop("s_aux", None), options.get("scaling")
+    if mask is None and query.shape[2] > 1:
         key, value = (each[:, :, : query.shape[2]] for each in (key, value))  # A cache of a fixed size has more.
-        output = causal_attention(query, key, value, options["scaling"], options["sliding_window"], sinks).transpose(
-            1, 2
-        )
-    else:
-        mask = mask if mask is None else functional.pad(mask, (1, 0), value=True)
-        heads = _with_sinks(query, key, value, options["scaling"], sinks)
-        output, _ = sdpa_attention_forward(module, *heads, mask, **options)
+        return causal_attention(query, key, value, scale, options.get("sliding_window"), sinks).transpose(1, 2), None
+    if mask is not None and sinks is not None:
+        mask = functional.pad(mask, (1, 0), value=True)
+    output, _ = sdpa_attention_forward(module, *_with_sinks(query, key, value, scale, sinks), mask, **options)
     return output[..., :width], None
 
 
@@ -78,5 +77,5 @@ def _mask(**options: Any) -> Tensor | None:
     return sdpa_mask(**options)
 
 
-AttentionInterface.register(PADDED_ATTENTION, _padded)
+AttentionInterface.register(PADDED_ATTENTION, padded_attention)
 AttentionMaskInterface.register(PADDED_ATTENTION, _mask)

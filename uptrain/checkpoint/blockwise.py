@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from uptrain.checkpoint.attention import PADDED_ATTENTION
 from uptrain.checkpoint.config import skeleton
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.families import BLOCKS
@@ -44,6 +45,7 @@ class BlockwiseModel:
         self.device = device
         self._model = skeleton(checkpoint.config)
         self.config = self._model.config
+        self.config._attn_implementation = PADDED_ATTENTION
         self._block_type = type(self._model.get_submodule(BLOCKS)[0])
         self._model.set_submodule(BLOCKS, nn.ModuleList())
         outside = {

@@ -35,6 +35,8 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
         return _gguf_refusal(config, rope_type == "dynamic" or rope.get("short_factor") != rope.get("long_factor"))
     if server == "sglang" and config["model_type"] not in _CHECKED_IN_SGLANG:
         return f"its code for {config['model_type']} has not been checked with fewer heads"
+    if server == "sglang" and config["model_type"] in ("granite", WINDOWED_TYPE) and config.get("attention_bias"):
+        return "it would leave out the attention's biases without a word, and give wrong answers"
     if config["model_type"] == LATENT_TYPE:
         shape = config["kv_lora_rank"], config["qk_rope_head_dim"]
         if shape != VLLM_LATENT_SHAPE or (config["qk_nope_head_dim"], config["v_head_dim"]) not in VLLM_LATENT_HEADS:

@@ -25,7 +25,6 @@ from uptrain.data.generated import require_writer
 from uptrain.data.identity import data_identity
 from uptrain.data.seen import Hasher, Seen
 from uptrain.data.sources import documents
-from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
 from uptrain.runtime.folders import require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.runtime.hints import command_line, unused_beside
@@ -96,12 +95,7 @@ def check_inputs(settings: ConvertSettings, location: Location) -> tuple[Target,
         require_writer(parse_config(source_config))
     elif settings.calibration:
         documents(settings.calibration)
-    target, converter = chosen(settings, source_config)
-    if settings.context and settings.context > converter.context:
-        raise UserError(
-            f"--context {settings.context} is more than the result's context of {converter.context} tokens."
-        )
-    return target, converter
+    return chosen(settings, source_config)
 
 
 def stage_of(settings: ConvertSettings, target: Target, source: Checkpoint) -> Stage:

@@ -93,9 +93,6 @@ def boundary_arguments(positions: Tensor, attention: str) -> dict[str, Any]:
 def _for_each_document(
     heads: list[Tensor], documents: _Documents, scale: float, window: int | None, sinks: Tensor | None
 ) -> Tensor:
-    if heads[0].is_cuda:
-        # Where flash can't run, grouped heads would go to the kernel that holds all the scores at once.
-        heads = [heads[0], *(each.repeat_interleave(len(heads[0]) // len(each), dim=0) for each in heads[1:])]
     # Neighbours of one length, such as lone first tokens, are the rows of one call.
     runs = [(length, len(list(same))) for length, same in groupby(documents.seen_through(window))]
     pieces = (each.split([length * count for length, count in runs], dim=1) for each in heads)

@@ -49,6 +49,10 @@ def _best_first(values: int, source: Size, context: int | None = None) -> list[T
 
 def _servable(target: Target, settings: ConvertSettings, raw: dict[str, Any]) -> Converter:
     converter = target.converter(raw, settings.server, fits=settings.method == "fit")
+    if settings.context and settings.context > converter.context:
+        raise UserError(
+            f"--context {settings.context} is more than the result's context of {converter.context} tokens."
+        )
     if reason := refusal(settings.server, converter.config()):
         raise UserError(f"{name_of(settings.server)} can't run the result of {target}: {reason}.")
     return converter

@@ -61,7 +61,7 @@ class Converter(ABC):
         """From the whole fitted model to what is stored."""
         return tensors
 
-    @property
+    @cached_property
     def context(self) -> int:
         """The longest distance at which the result can attend."""
         named, rope = context_of(self.source), getattr(self.source, "rope_parameters", None) or {}

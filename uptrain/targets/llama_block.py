@@ -1,6 +1,6 @@
 """What the targets share that write another class around Llama's block."""
 
-from functools import partial
+from functools import cached_property, partial
 
 from uptrain.checkpoint.servers import LLAMA_BLOCKS
 from uptrain.checkpoint.sizing import Size
@@ -26,7 +26,7 @@ class LlamaBlockConverter(Converter):
             )
         super().__init__(raw)
 
-    @property
+    @cached_property
     def context(self) -> int:
         """The source's own sliding window is not kept, so it is the same model only within that."""
         return min(filter(None, [super().context, *Size.of(self.raw).windows]))

@@ -24,13 +24,16 @@ class Windowed(Target):
     layers: int
     """How many are windowed."""
     grouped: Grouped | None = None
+    covers_context: bool = False
+    """The window is as long as the context that was asked for, so it drops nothing."""
 
     @classmethod
     def requested(cls, settings: ConvertSettings, source: Size) -> Self | None:
         if not settings.window:
             return None
         layers = settings.windowed_layers or _unpadded_count(_USUAL_SHARES[0], len(source.windows))
-        return cls(settings.window, layers, Grouped.requested(settings, source))
+        covers_context = bool(settings.context and settings.context <= settings.window)
+        return cls(settings.window, layers, Grouped.requested(settings, source), covers_context)
 
     @classmethod
     def within(cls, values: int, source: Size, context: int | None) -> Iterator[Self]:

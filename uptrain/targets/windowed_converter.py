@@ -31,10 +31,14 @@ class WindowedConverter(LlamaBlockConverter):
             raise UserError(f"--windowed-layers {shape.layers} is more than the model's {layers} layers.")
         if shape.window > self.context:
             raise UserError(f"--window {shape.window} is more than the result's context of {self.context} tokens.")
+        if shape.covers_context:  # It gets no sinks, so a longer text would be lost.
+            self.context = shape.window
         if 2 * self.frequencies.shape[1] < self.geometry.head_dim:
             raise UserError("--window needs RoPE on all of a head's rows. For this model use --cache or --groups.")
         self.needs_linear_source = self.family.normalises_keys(self.modules.state_dict())
         self._heads = shape.grouped and GroupedConverter(self._ungrouped_config(), shape.grouped, fits=True)
+        if self._heads:
+            self._heads.context = self.context
 
     def config(self, waves: Waves | None = None) -> RawConfig:
         config = self._heads.config(waves and waves[:-1]) if self._heads else self._ungrouped_config()
@@ -71,12 +75,21 @@ class WindowedConverter(LlamaBlockConverter):
             "num_key_value_heads": self.geometry.kv_heads,
             "head_dim": self.geometry.head_dim,
             "rms_norm_eps": self.source.rms_norm_eps,
-            "rope_parameters": dict(self.source.rope_parameters),
+            **self._rope_keys(),
             "attention_bias": True,
             "attention_multiplier": self.score_scale,
             **{key: getattr(self.source, key, 1.0) for key in _MULTIPLIERS},
             "sliding_window": self.shape.window,
         }
+
+    def _rope_keys(self) -> RawConfig:
+        rope = dict(self.source.rope_parameters)
+        if rope["rope_type"] != "longrope":
+            return {"rope_parameters": rope}
+        # Each reader would work the gain out from the context, which may have been cut. vLLM reads the last two.
+        rope |= dict.fromkeys(("attention_factor", "short_mscale", "long_mscale"), self.rope_gain**0.5)
+        # Without this at the top, vLLM takes the long factors even for short texts.
+        return {"rope_parameters": rope, "original_max_position_embeddings": rope["original_max_position_embeddings"]}
 
 
 def _with_biases(attention: Attention) -> Attention:

@@ -16,6 +16,7 @@ from uptrain.errors import UserError
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log
 from uptrain.settings import TrainSettings
+from uptrain.settings.training import STEPS_PER_LONG_STEP
 from uptrain.training.corpus import Corpus
 
 
@@ -36,6 +37,13 @@ def trainer_for(
         dtype = getattr(torch, settings.precision)
     trainer = Trainer(student, teacher, corpus, method_of(settings, has_drills), dtype, launch)
     log.info("%s", trainer)
+    if (schedule := corpus.schedule).joined:
+        log.info(
+            "Every %dth step has sequences of %s tokens. They reach at most --context and --batch-tokens.",
+            *(STEPS_PER_LONG_STEP, f"{schedule.joined * schedule.seq_len:,}"),
+        )
+    if settings.context and not has_drills:
+        log.warning("Without drills, --context has no effect. Only --seq-len then sets how far training reaches.")
     if (idle := launch.processes - corpus.schedule.sequences_per_step) > 0:
         log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)
     return trainer

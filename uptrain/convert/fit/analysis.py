@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from uptrain.checkpoint.attention import padded_attention
 from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.convert.fit.blocks import Block, watching
 from uptrain.convert.fit.linear_source import LinearSource
@@ -110,7 +110,7 @@ def _watching_heads(block: Block) -> Iterator[list[Any]]:
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
         seen.extend([*(each[0].detach().float() for each in (query, key, value)), options["scaling"]])
-        return sdpa_attention_forward(module, query, key, value, *rest, **options)
+        return padded_attention(module, query, key, value, *rest, **options)
 
     AttentionInterface.register(_WATCHED_ATTENTION, attend)
     config = block.model.config

@@ -40,12 +40,13 @@ def solve_decoder(
     # The blocks' mask has no sliding window, so it is exact only within one.
     context = min(filter(None, [settings.context, converter.context, getattr(model.config, "sliding_window", None)]))
     identity = {"source": model.checkpoint.fingerprint, "plan": vars(plan), "context": context, "seed": settings.seed}
-    written = Workspace(work, identity | {"data_is_written": settings.calibration == SELF})
+    borrows = launch.processes == 1  # Other machines may have other home folders.
+    written = Workspace(work, identity | {"data_is_written": settings.calibration == SELF}, borrows)
     with launch.main_first(written.place("written")):
         text = decoder_text(model, settings.calibration or SELF, plan, context, settings.seed, written)
     is_made_linear = converter.needs_linear_source and LinearSource.differs_from(Block(model, 0))
     identity |= {"text": text.fingerprint}
-    workspaces = Workspace(work, identity), Workspace(work, identity | {"config": converter.config()})
+    workspaces = Workspace(work, identity, borrows), Workspace(work, identity | {"config": converter.config()})
     closed_form = _ClosedForm(model, converter, context, settings.seed, launch, *workspaces, is_made_linear)
     closed_form.calibrate(text)
     waves = closed_form.waves()

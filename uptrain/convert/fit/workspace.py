@@ -35,16 +35,19 @@ def keep_for_later(work: Path) -> None:
 
 
 class Workspace:
-    def __init__(self, work: Path, identity: dict[str, Any]) -> None:
-        """Each identity has its own folder, so other settings neither reuse nor destroy earlier work."""
+    def __init__(self, work: Path, identity: dict[str, Any], borrows: bool = False) -> None:
+        """Each identity has its own folder, so other settings neither reuse nor destroy earlier work.
+
+        With `borrows`, it also reads what a sweep has kept.
+        """
+        self._borrows = borrows
         key = hashlib.sha256(json.dumps([FORMAT_VERSION, identity], sort_keys=True).encode()).hexdigest()
         self.folder = work / f"fit-{key[:16]}"
         self.folder.mkdir(exist_ok=True)
 
     def place(self, name: str) -> Path:
-        """A sweep may have made it already."""
         kept = kept_calibrations() / self.folder.name / name
-        return kept if kept.exists() else self.folder / name
+        return kept if self._borrows and kept.exists() else self.folder / name
 
     def has(self, name: str) -> bool:
         return self.place(name).exists()

@@ -20,7 +20,7 @@ from uptrain.convert.fit.workspace import keep_for_later, kept_calibrations
 from uptrain.convert.job import check_inputs
 from uptrain.convert.sweep.probes import Probes
 from uptrain.convert.sweep.results import ORIGINAL, Candidate, Choice, Scores, Sweep
-from uptrain.errors import UserError
+from uptrain.errors import UserError, one_line
 from uptrain.runtime.folders import FIT, require_disk_space, require_free, staged, working_on
 from uptrain.runtime.hardware import best_device
 from uptrain.runtime.hints import command_line
@@ -58,11 +58,14 @@ def sweep(settings: SweepSettings) -> Sweep:
             seconds=round(time.monotonic() - began),
             commands=[_command(settings, choice) for choice in best],
             out=out,
-            calibration=kept_calibrations(),
         )
-        keep_for_later(work)
         with staged(out, work) as folder:
             result.write_into(folder)
+        try:
+            keep_for_later(work)
+            result.calibration = kept_calibrations()
+        except OSError as error:
+            log.warning("The calibration could not be kept, so `convert` will repeat it: %s", one_line(error))
     return result
 
 

@@ -96,7 +96,8 @@ class Sweep(BaseModel):
             rival = f", though the original with its cache in {choice.beaten_by} loses less" * bool(choice.beaten_by)
             sections.append(f"The best at {100 * choice.cache:g}%{rival}:\n  {command}")
         if self.out:
-            sections.append(f"Wrote {self.out / CHART}. `convert` reuses the calibration, from {self.calibration}.")
+            kept = f" `convert` reuses the calibration, from {self.calibration}." * bool(self.calibration)
+            sections.append(f"Wrote {self.out / CHART}.{kept}")
         return "\n\n".join(sections)
 
     def write_into(self, folder: Path) -> None:
