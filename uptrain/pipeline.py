@@ -32,6 +32,7 @@ from uptrain.runtime.folders import (
     working_on,
     write_atomically,
 )
+from uptrain.runtime.hardware import release_memory
 from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings, EvalSettings, Settings, TrainSettings
 from uptrain.settings.training import Cluster
@@ -194,6 +195,7 @@ def _bring_up_to_date(stage: _Stage, record: _Record, file: Path) -> None:
         record.outputs.pop(out.name, None)
         write_atomically(file, record.model_dump_json(indent=2))
         stage.work()
+        release_memory()  # The next stage sizes its work by what is free.
     record.outputs[out.name] = _digest_of(out)
     write_atomically(file, record.model_dump_json(indent=2))
 

@@ -5,6 +5,7 @@ import json
 import signal
 from itertools import islice
 from pathlib import Path
+from unittest.mock import Mock
 from random import Random
 
 import pyarrow.parquet
@@ -216,3 +217,14 @@ def test_an_outage_stops_every_process_at_the_same_saved_step(hub, converted, tm
     hub.failures.clear()
     resumed, straight = (column(run(converted, NAME, out, **OPTIONS), "loss") for out in ("out", "straight"))
     assert resumed == pytest.approx(straight, rel=launches.ROUNDING)
+
+
+def test_a_stop_before_any_save_keeps_the_stored_tokens_when_the_branch_moves(hub, converted, monkeypatch):
+    commit = publish(hub)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("uptrain.engine.trainer.Trainer.step", Mock(side_effect=MemoryError))
+        run(converted, NAME, **OPTIONS)
+    publish(hub, words="the branch has moved")
+    local_hub.forget_datasets()
+    monkeypatch.setattr("uptrain.training.job.write_corpus", Mock(side_effect=AssertionError))
+    assert read_manifest(run(converted, NAME, **OPTIONS)).stages[-1].settings["survey"][0]["commit"] == commit

@@ -72,6 +72,10 @@ class Schedule:
         mine = self.sequences(step)[rank::processes]
         return [mine[part::count] for part in range(count)]
 
+    def most_sequences(self, processes: int, tokens: int) -> int:
+        """In one micro-batch, of a long step or another."""
+        return max(len(self.micro_batches(step, 0, processes, tokens)[0]) for step in (0, 1))
+
     def validates_after(self, step: int) -> bool:
         """Often enough to draw a curve and to stop near --target-kl, and never for much of the time."""
         tokens = min(_MOST_TOKENS_UNVALIDATED, max(_FEWEST_TOKENS_UNVALIDATED, self.tokens // _USUAL_VALIDATIONS))

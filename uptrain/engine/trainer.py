@@ -52,7 +52,7 @@ class Trainer:
             compile_blocks(pair)
         self.recomputes = method.activation_checkpointing == "always"
         if method.activation_checkpointing == "auto":
-            tokens = len(self._shares(0)[0]) * self.schedule.seq_len
+            tokens = self.schedule.most_sequences(launch.processes, method.micro_batch_tokens) * self.schedule.seq_len
             self.recomputes = not activations_fit(pair, tokens, launch.free_memory(self.held()), launch, method.streams)
         if self.recomputes:
             recompute_blocks(pair.student)

@@ -18,7 +18,7 @@ from uptrain.errors import UserError
 from uptrain.evaluation.divergence import Passage, Reference, logits_of
 from uptrain.evaluation.sets import wikitext
 from uptrain.evaluation.subject import Subject, require_same_tokens
-from uptrain.evaluation.unseen import Unseen, reading_of, was_learned_from
+from uptrain.evaluation.unseen import Unseen, reading_when_learned
 from uptrain.report.results import Score, Window, perplexity_of
 from uptrain.runtime.hardware import inference_dtype
 from uptrain.runtime.progress import progress_bar
@@ -154,8 +154,8 @@ def _texts(settings: EvalSettings, subjects: list[Subject], length: int, tokens:
         return first.remembered(
             partial(_written_by, first, *size), "text", size
         ), "fresh text written by the first model"
-    if was_learned_from(settings.text, subjects):
-        stream = documents(settings.text, reading=reading_of(subjects))
+    if reading := reading_when_learned(settings.text, subjects):
+        stream = documents(settings.text, reading=reading)
         held_out = hold_out(tokenised(stream, tokenizer), settings.text).held_out
         return [tokenizer.decode(np.concatenate(held_out))], f"the held-out part of {settings.text}"
     text = ""

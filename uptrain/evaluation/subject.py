@@ -1,13 +1,11 @@
 """One model under evaluation. It is loaded only if it is asked something that it has never been asked before."""
 
-import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from transformers import PreTrainedModel
@@ -26,7 +24,7 @@ from uptrain.evaluation.placement import gpus_for
 from uptrain.evaluation.vllm_engine import VllmEngine, engine_arguments
 from uptrain.evaluation.writing import Prompt, Writer, Written
 from uptrain.runtime.folders import user_cache
-from uptrain.runtime.hardware import device_name, scoring_dtype
+from uptrain.runtime.hardware import device_name, release_memory, scoring_dtype
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import progress_bar
 from uptrain.settings import EvalSettings
@@ -87,8 +85,7 @@ class Subject(LM):
             self._vllm.close()
         for name in ("model", "_harness", "_vllm"):
             self.__dict__.pop(name, None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
 
     def remembered(self, measure: Callable[[], Any], *question: object) -> Any:
         key = key_of(*question)

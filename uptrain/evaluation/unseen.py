@@ -21,17 +21,17 @@ _TEMPLATE_RECURRENCE = 3
 _MOST_OF_A_SET, _FEWEST_MARKS_OF_A_SET = 0.1, 3
 
 
-def was_learned_from(data: str, subjects: list[Subject]) -> bool:
-    """Whether it is the very data that a stage was given, so that its held-out part is known."""
-    manifests = filter(None, (subject.manifest for subject in subjects))
-    used = "\n".join(stage.data or "" for manifest in manifests for stage in manifest.stages)
-    return bool(used) and data_identity(data) in with_present_identities(used, [data]).splitlines()
-
-
-def reading_of(subjects: list[Subject]) -> Reading:
-    """A model of release 0.1.0 has no marks of its text, so only its own order gives rows that it surely held out."""
-    converted = (subject.checkpoint.location.folder for subject in subjects if subject.conversion)
-    return Reading(in_file_order=not all(map(Seen.by, converted)))
+def reading_when_learned(data: str, subjects: list[Subject]) -> Reading | None:
+    """If it is the very data that a stage was given, how the last such stage read it, which fixes its held-out part."""
+    stages = [(each, stage) for each in subjects if each.manifest for stage in each.manifest.stages if stage.data]
+    identity = data_identity(data) if stages else None
+    for subject, stage in reversed(stages):
+        if identity in (sources := with_present_identities(str(stage.data), [data]).splitlines()):
+            if survey := stage.settings.get("survey"):
+                return Reading(**survey[sources.index(identity)])
+            # A fit has no survey, and release 0.1.0's left no marks of its text.
+            return Reading(in_file_order=stage.command == "train" or not Seen.by(subject.checkpoint.location.folder))
+    return None
 
 
 class Unseen:

@@ -71,6 +71,7 @@ class Writer:
             eos_token_id=self._stops or None,
             pad_token_id=0,
             use_cache=True,
+            cache_implementation=None,
             # A checkpoint's own settings could hide that it loops, and vLLM ignores them here.
             do_sample=False,
             num_beams=1,

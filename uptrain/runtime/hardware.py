@@ -1,5 +1,6 @@
 """Where to compute, in which number format, and what the hardware can do."""
 
+import gc
 import math
 import os
 import tempfile
@@ -86,6 +87,12 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
     return f"{threads} CPU thread{'s' * (threads > 1)}"
+
+
+def release_memory() -> None:
+    """Hooks and wrapped forward passes make cycles, which keep a model alive after its last use."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def free_memory(device: torch.device) -> int:

@@ -54,7 +54,7 @@ from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, writ
 from uptrain.training.drilling import reach_of_drills, share_of_drills, with_long_steps
 from uptrain.training.setup import trainer_for
 from uptrain.training.stores import Stores
-from uptrain.training.survey import readings_in, surveyed
+from uptrain.training.survey import Survey, readings_in, surveyed
 from uptrain.training.together import by_main
 
 
@@ -141,7 +141,7 @@ class _Job:
         if not checked:
             by_main(launch, partial(_check_text, settings, config))
         begun = by_main(launch, self._record_of_begun_run)
-        survey = begun.get("survey") if begun else by_main(launch, partial(surveyed, self.mixture, self.tokenizer))
+        survey = begun.get("survey") if begun else by_main(launch, self._survey)
         self.readings = readings_in(survey, self.mixture)
         self.schedule = Schedule.of(settings, context_of(config), max(each.chat_tokens for each in self.readings))
         began_before_drills = begun and begun.get("drills") is None  # A run of release 0.1.0 goes on as it began.
@@ -209,6 +209,12 @@ class _Job:
             return read_json_object(record)
         manifest = read_manifest(self.settings.out)
         return manifest.stages[-1].settings if manifest else None
+
+    def _survey(self) -> Survey:
+        """Before the first save, a new commit on the hub must not cost the tokens that are stored."""
+        recorded = read_json_object(self.work / "run.json") if (self.work / "corpus").exists() else {}
+        is_same = (recorded.get("data"), recorded.get("model")) == (self.mixture.identity(), self.student.fingerprint)
+        return (is_same and recorded.get("survey")) or surveyed(self.mixture, self.tokenizer)
 
     def _upgraded(self, record: str) -> str:
         return with_present_identities(record, self.mixture.sources, filter(None, [self.student, self.source]))

@@ -171,7 +171,6 @@ class _LongDocuments:
         pass
 
     def batch(self, sequences: Iterable[int]) -> Packed:
-        """Of the first step, which is a long one if any is."""
         lengths = [self.schedule.seq_len for _ in sequences]
         return Packed.joined(
             [Packed.document(torch.zeros(n)) for n in ([sum(lengths)] if self.schedule.joined else lengths)]
@@ -194,8 +193,8 @@ def _first_step(
     source = meta.checkpoint(teacher) if teacher else None
     converted = meta.checkpoint(student, source)
     # The usual rate would be read from the weights' values.
-    method = replace(method_of(settings, has_drills=False), learning_rate=1.0, compile=False)
-    batch = text.batch(schedule.micro_batches(0, 0, launch.processes, settings.micro_batch_tokens)[0])
+    method = replace(method_of(settings, converted.config, has_drills=False), learning_rate=1.0, compile=False)
+    batch = text.batch(range(schedule.most_sequences(launch.processes, method.micro_batch_tokens)))
     with meta.active():
         trainer = Trainer(converted, source, text, method, dtype, launch)
         kernel, trained = kernel_name(trainer.pair.student.config), trainer.optimizer.weights.values()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 import torch
+from transformers import PreTrainedConfig
 
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest
@@ -35,7 +36,7 @@ def trainer_for(
         dtype = compute_dtype(sources, corpus.held_out[0].token_ids, launch)
     else:
         dtype = getattr(torch, settings.precision)
-    trainer = Trainer(student, teacher, corpus, method_of(settings, has_drills), dtype, launch)
+    trainer = Trainer(student, teacher, corpus, method_of(settings, student.config, has_drills), dtype, launch)
     log.info("%s", trainer)
     if (schedule := corpus.schedule).joined:
         log.info(
@@ -49,8 +50,11 @@ def trainer_for(
     return trainer
 
 
-def method_of(settings: TrainSettings, has_drills: bool) -> Method:
+def method_of(settings: TrainSettings, config: PreTrainedConfig, has_drills: bool) -> Method:
     same = settings.model_dump(include={field.name for field in fields(Method)} - {"weights"})
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("short_factor") != rope.get("long_factor"):
+        same["micro_batch_tokens"] = 1  # One sequence, since a call's furthest position picks the frequencies for all.
     return Method(settings.trained_weights, guards_first_tokens=has_drills, **same)
 
 
