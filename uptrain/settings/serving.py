@@ -1,18 +1,16 @@
-"""The settings of `plan`, `export` and `bench`."""
+"""The settings of `plan` and `export`."""
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from uptrain.settings.fields import (
     Count,
     Folder,
     Items,
     Length,
-    Lengths,
     Name,
     Settings,
-    as_list,
 )
 from uptrain.settings.gpus import CARDS
 
@@ -49,12 +47,3 @@ class ExportSettings(Settings):
     """Hub name or folder of the checkpoint."""
     gguf: Folder
     """The new file."""
-
-
-class BenchSettings(Settings):
-    models: Annotated[list[Name], Field(min_length=1)]
-    """Hub names or folders. Each is compared with the first."""
-    batches: Annotated[list[Items], BeforeValidator(as_list), Field(min_length=1)] = [1, 8, 32]
-    """Batch sizes to decode at (default: 1,8,32)."""
-    contexts: Lengths | None = None
-    """Context lengths to decode at (default: 128,2k,8k, each cut to the models' context)."""
