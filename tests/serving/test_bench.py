@@ -2,11 +2,29 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, GraniteSWAConfig
 
 from tests import tiny
 from tests.conversions import grouped
+from uptrain.checkpoint.attention import PADDED_ATTENTION
 from uptrain.cli import main
+from uptrain.serving.bench import bench
 from uptrain.serving.decoding import Decoder
+from uptrain.settings import BenchSettings
+
+WINDOW = 6
+BYTES_IN_A_LAYER = 2 * 2 * tiny.HEAD_DIM * 4
+
+
+def windowed(window=WINDOW):
+    """Two KV heads, with a window in the first layer and a different sink for each head."""
+    llama = tiny.model(num_key_value_heads=2)
+    shape = {key: value for key, value in llama.config.to_dict().items() if key != "model_type"}
+    windows = {"sliding_window": window, "layer_types": ["sliding_attention", "full_attention"]}
+    model = AutoModelForCausalLM.from_config(GraniteSWAConfig(**shape, **windows, attention_multiplier=0.3))
+    sinks = {f"model.layers.{n}.self_attn.sinks": torch.tensor([3.0, -1e4, 0.5, -1]).roll(n) for n in range(2)}
+    model.load_state_dict(llama.state_dict() | sinks)
+    return model.eval()
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "nemotron", "gpt2", "bloom"])
@@ -17,6 +35,35 @@ def test_the_timed_decoding_gives_the_models_own_logits(family, tmp_path):
     decoder = Decoder(model, ids[:, :20], context=28, steps=8)
     decoded = torch.stack([decoder.step(column) for column in ids[:, 20:].split(1, dim=1)], dim=1)
     torch.testing.assert_close(decoded, model(ids).logits[:, 20:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("prompt", [1, WINDOW - 1, WINDOW, 20])
+def test_windows_and_sinks_decode_as_eager_attention_does_and_hold_only_the_window(prompt):
+    model, ids = windowed(), torch.randint(tiny.VOCABULARY, (3, 28), generator=torch.Generator().manual_seed(0))
+    wanted = model(ids).logits[:, prompt:]
+    model.config._attn_implementation = PADDED_ATTENTION
+    decoder = Decoder(model, ids[:, :prompt], context=28, steps=28 - prompt)
+    allocated = [layer.keys.data_ptr() for layer in decoder.cache.layers]
+    decoded = torch.stack([decoder.step(column) for column in ids[:, prompt:].split(1, dim=1)], dim=1)
+    torch.testing.assert_close(decoded, wanted, atol=1e-4, rtol=0)
+    assert [layer.keys.data_ptr() for layer in decoder.cache.layers] == allocated
+    assert decoder.cache_bytes == 3 * (WINDOW + 28) * BYTES_IN_A_LAYER
+
+
+def test_windows_count_in_the_cache_and_the_roofline(tmp_path):
+    models = [tiny.save(windowed(window), tmp_path / str(window)) for window in (64, WINDOW)]
+    whole, short = bench(BenchSettings(models=models, batches=64, contexts=64)).decode
+    assert [row.cache_bytes // 64 // BYTES_IN_A_LAYER for row in (whole, short)] == [64 + 64, WINDOW + 64]
+    assert short.roofline_tokens_per_second > 1.1 * whole.roofline_tokens_per_second
+
+
+def test_cudnn_is_off_in_a_step_since_it_would_plan_for_each_new_length():
+    model, ids, enabled = tiny.model(), torch.zeros(1, 1, dtype=torch.long), []
+    decoder = Decoder(model, ids, context=16, steps=1)
+    model.model.layers[0].register_forward_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    decoder.step(ids)
+    model(ids)
+    assert enabled == [False, True]
 
 
 def test_the_grid_has_real_cache_bytes_and_skips_what_does_not_fit(source, converted, capsys, monkeypatch):
