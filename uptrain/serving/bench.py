@@ -19,11 +19,11 @@ from uptrain.runtime.hardware import best_device, device_name, free_memory, peak
 from uptrain.runtime.progress import log, progress_bar
 from uptrain.runtime.tables import text_table
 from uptrain.serving.decoding import Decoder
+from uptrain.serving.server_bench import ServerBench, bench_servers
 from uptrain.settings import BenchSettings
 from uptrain.settings.gpus import roofline_seconds
 from uptrain.settings.numbers import bytes_in_words
 
-_USUAL_CONTEXTS = (128, 2048, 8192)
 _ROUNDS = {"cpu": 3, "cuda": 10}
 # A CPU takes minutes over a long prompt, at nearly the same rate as over a short one.
 _LONGEST_PROMPT_ON_CPU = 512
@@ -77,13 +77,16 @@ class Bench(BaseModel):
         return "\n\n".join([*tables, "\n".join(notes)])
 
 
-def bench(settings: BenchSettings) -> Bench:
+def bench(settings: BenchSettings) -> Bench | ServerBench:
+    return bench_servers(settings) if settings.servers else _bench_checkpoints(settings)
+
+
+def _bench_checkpoints(settings: BenchSettings) -> Bench:
     device = best_device()
     checkpoints = [open_checkpoint(locate(name)) for name in settings.models]
     sizes = [Size.of(checkpoint.raw_config) for checkpoint in checkpoints]
-    longest = min(size.context or max(_USUAL_CONTEXTS) for size in sizes)
-    contexts = sorted(set(settings.contexts or (min(context, longest) for context in _USUAL_CONTEXTS)))
-    if contexts[-1] > longest:
+    contexts = settings.contexts_within([size.context for size in sizes])
+    if contexts[-1] > (longest := min(size.context or contexts[-1] for size in sizes)):
         raise UserError(f"--contexts {contexts[-1]} is more than the models' context of {longest} tokens.")
     dtype = scoring_dtype(checkpoints[0].dtype, device)
     if dtype.itemsize * sum(checkpoint.parameters for checkpoint in checkpoints) > free_memory(device):
