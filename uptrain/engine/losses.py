@@ -14,7 +14,7 @@ from uptrain.data.spans import Batch, Corrupted
 from uptrain.engine.attention import boundary_arguments
 
 # Fewer would leave the matrix products waiting on memory.
-_TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}
+TOKENS_PER_CHUNK = {"cpu": 256, "cuda": 1024}
 # Answers are few among a drill's tokens. This weight has not been tuned.
 ANSWER_WEIGHT = 6
 
@@ -36,7 +36,7 @@ class Predictions:
         return cls((hidden * scale).to(dtype), head.weight.to(dtype), bias)
 
     def chunks(self) -> Iterator[slice]:
-        size = _TOKENS_PER_CHUNK[self.hidden.device.type]
+        size = TOKENS_PER_CHUNK[self.hidden.device.type]
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
     def log_probabilities(self, rows: slice) -> Tensor:
@@ -70,8 +70,9 @@ def divergence(log_probabilities: Tensor, teacher_log_probabilities: Tensor) -> 
 
 
 def token_weights(batch: Batch) -> Tensor:
-    answers = torch.zeros_like(batch.labels, dtype=torch.bool) if isinstance(batch, Corrupted) else batch.answers
-    return torch.where(answers, float(ANSWER_WEIGHT), 1.0)
+    if isinstance(batch, Corrupted):
+        return torch.ones_like(batch.labels, dtype=torch.float32)
+    return torch.where(batch.answers, float(ANSWER_WEIGHT), 1.0).masked_fill(batch.ignored, 0)
 
 
 def summed_loss(student: Predictions, teacher: Predictions | None, labels: Tensor, weights: Tensor) -> Tensor:

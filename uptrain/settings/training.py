@@ -2,23 +2,28 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from uptrain.settings.fields import (
     SELF,
     BatchTokens,
     Count,
     Folder,
+    Items,
     Length,
     Name,
     Seed,
     SequenceTokens,
+    Settings,
     Share,
     Tracked,
     Weights,
     Width,
 )
+from uptrain.settings.gpus import CARDS
 from uptrain.settings.numbers import parse_share
+
+Precision = Literal["auto", "bfloat16", "float32"]
 
 
 def _as_mixture(value: object) -> object:
@@ -42,6 +47,8 @@ class TrainSettings(Tracked):
     """Stop early, once the held-out KL divergence from the source is this low, in nats a token."""
     loss: Literal["distill", "ce"] = "distill"
     """distill learns from the source model's logits; ce is the paper's continued pre-training."""
+    assistant_only: bool = False
+    """In chats, take the loss on the assistant's turns alone. Plain text and drills are trained on in full."""
     weights: Weights | None = None
     """What trains: all, blocks (all but the embeddings), attention or lora (default: blocks, or all with ce)."""
     drills: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=0.9)] | None = None
@@ -53,13 +60,15 @@ class TrainSettings(Tracked):
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
     seq_len: Annotated[SequenceTokens, Field(ge=2)] | None = None
-    """Tokens per training sequence (default: from the budget, 256 to 2048)."""
+    """Tokens per training sequence (default: 256 to 2048, from the budget and the length of any chats)."""
     batch_tokens: BatchTokens | None = None
     """Tokens per optimiser step, over all processes (default: from the budget)."""
     micro_batch_tokens: BatchTokens = 4096
     """The most tokens that one process runs at once, in whole sequences. Lower it to save memory."""
     activation_checkpointing: Literal["auto", "always", "never"] = "auto"
     """Recompute each block in the backward pass to save memory. auto does so only if the activations won't fit."""
+    precision: Precision = "auto"
+    """What to compute in. auto is bfloat16 if the hardware has it and it hardly changes the source's predictions."""
     compile: bool = False
     """Compile the blocks with torch.compile. That takes a minute or two, and speeds up long runs on GPUs."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
@@ -92,3 +101,20 @@ class TrainSettings(Tracked):
     @property
     def budget(self) -> int:
         return self.tokens or max(1, round(self.fraction * (self.pretrain_tokens or 0)))
+
+
+def _known_card(name: str) -> str:
+    if name.lower() not in CARDS:
+        raise ValueError(f"choose from {', '.join(CARDS)}")
+    return name.lower()
+
+
+class Cluster(Settings):
+    """What `--dry-run` rehearses on. A real run takes all of this from its launcher."""
+
+    gpu: Annotated[str, AfterValidator(_known_card)] = "h100"
+    """With --dry-run, the card: b200, h200, h100, h100-pcie, a100, a100-40, l40s, l4 or rtx4090."""
+    gpus: Annotated[Items, Field(le=2**14)] | None = None
+    """With --dry-run, how many there are in all (default: as launched, or 1)."""
+    shards: Items | None = None
+    """With --dry-run, how many of them share one copy of the weights; 1 is DDP (default: as launched, or all)."""
