@@ -20,9 +20,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
 from tests.conversions import shaped
+from uptrain.checkpoint.servers import refusal
 from uptrain.convert.fit.effort import PLANS, Plan
 from uptrain.errors import one_line
-from uptrain.targets.servers import refusal
 
 DTYPES = ("float32", "bfloat16", "float16")
 # The prompts cross blocks of the cache, and the shortest outgrows the window while it decodes.
@@ -37,8 +37,7 @@ ROUNDING_ALLOWANCE = 3
 class Case:
     family: str
     """Of tests/tiny.py."""
-    convert: dict[str, Any] | None
-    """Without options, the source itself is run."""
+    convert: dict[str, Any]
     source: dict[str, Any] = field(default_factory=dict)
     dtypes: tuple[str, ...] = ("float32",)
     refused: str = ""
@@ -47,8 +46,10 @@ class Case:
 
 POOLED, FITTED, WIDENED = {"groups": 2}, {"groups": 2, "method": "fit"}, {"groups": 2, "widen": 2, "method": "fit"}
 LATENT = {"latent": 512, "rope_dim": 64, "method": "fit"}
+WINDOWED = {"window": WINDOW, "method": "fit"}
 FOR_A_LATENT = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
-LLAMA3 = {"rope_parameters": tiny.SCALED_ROPE["llama3"] | {"rope_theta": 10000.0}}
+LLAMA3 = {"rope_parameters": tiny.SCALED_ROPE["llama3"] | {"rope_theta": 1e4}}
+YARN = {"rope_parameters": tiny.SCALED_ROPE["yarn"] | {"rope_theta": 1e4, "factor": CONTEXT / 32}}
 CASES = {
     "llama-pooled": Case("llama", POOLED),
     "llama-fitted": Case("llama", FITTED, dtypes=DTYPES),
@@ -58,6 +59,11 @@ CASES = {
     "llama-llama3-rope-latent": Case("llama", LATENT, FOR_A_LATENT | LLAMA3),
     "latent-with-scaled-rope": Case("llama", LATENT, FOR_A_LATENT | LLAMA3, refused="NoneType"),
     "qwen2-latent": Case("qwen2", LATENT, FOR_A_LATENT),
+    "llama-windowed": Case("llama", WINDOWED, {"tie_word_embeddings": True}),
+    "llama-windowed-widened": Case("llama", WINDOWED | WIDENED, dtypes=DTYPES),
+    "llama-llama3-rope-windowed": Case("llama", WINDOWED, LLAMA3),
+    "qwen2-yarn-windowed-widened": Case("qwen2", WINDOWED | WIDENED, YARN),
+    "granite-windowed-fitted": Case("granite", WINDOWED | FITTED),
     "mistral-widened": Case("mistral", WIDENED),
     "qwen2-widened": Case("qwen2", WIDENED),
     "granite-widened": Case("granite", WIDENED),
@@ -73,35 +79,16 @@ CASES = {
     "cohere-widened": Case("cohere", WIDENED, {"attention_bias": False}, refused="neox"),
     "olmo2-fitted": Case("olmo2", FITTED),
     "qwen3-fitted": Case("qwen3", FITTED, {"head_dim": 32}),
-    "granite_swa": Case("granite_swa", None, dtypes=DTYPES),
 }
 SHAPE = {"hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": CONTEXT}
-GRANITE_SWA = {
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "attention_bias": True,
-    "attention_multiplier": 1 / 8,
-    "sliding_window": WINDOW,
-    "layer_types": ["sliding_attention", "full_attention"],
-    "rope_parameters": {
-        "rope_type": "longrope",
-        "rope_theta": 10000.0,
-        **dict.fromkeys(("short_factor", "long_factor"), [0.5, 1.0, 3.0, 1e30] * 8),
-        **{"original_max_position_embeddings": CONTEXT, "factor": 1.0, "attention_factor": 1.0},
-    },
-}
 
 
 def made(case: Case, folder: Path) -> Path:
     model = tiny.model(case.family, **SHAPE | case.source)
-    for name, weight in model.named_parameters():
+    for weight in model.parameters():
         if weight.dim() > 1:  # At these widths, each query would otherwise attend to one token.
             weight.data *= (tiny.HEADS * tiny.HEAD_DIM / model.config.hidden_size) ** 0.5
-        elif name.endswith("sinks"):
-            weight.data *= 15
     source = tiny.save(model.bfloat16(), folder / "source")
-    if case.convert is None:
-        return source
     text = tiny.write_jsonl(folder / "text.jsonl", [{"text": text} for text in tiny.sentences(600)])
     options = case.convert | ({"calibration": text} if case.convert.get("method") == "fit" else {})
     converted = shaped(source, folder / "converted", server="transformers" if case.refused else "vllm", **options)
@@ -181,7 +168,6 @@ def main() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker"])
     PLANS["default"] = Plan(window=64, held_out=1, calibration=24, steps=2)
-    tiny.VARIANTS.setdefault("granite_swa", GRANITE_SWA)
     failed = []
     for name in parser.parse_args().names or CASES:
         label, _, model = name.partition("=")
