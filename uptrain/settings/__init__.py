@@ -5,6 +5,7 @@ from uptrain.settings.conversion import ConvertSettings
 from uptrain.settings.evaluation import EvalSettings
 from uptrain.settings.fields import SELF, SERVERS, Effort, Server, Settings, Weights
 from uptrain.settings.serving import ExportSettings, PlanSettings
+from uptrain.settings.sweep import SweepSettings
 from uptrain.settings.training import TrainSettings
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "PlanSettings",
     "Server",
     "Settings",
+    "SweepSettings",
     "TrainSettings",
     "Weights",
 ]

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from uptrain.settings.fields import (
     SELF,
     BatchTokens,
+    CardName,
     Count,
     Folder,
     Items,
@@ -20,10 +21,13 @@ from uptrain.settings.fields import (
     Weights,
     Width,
 )
-from uptrain.settings.gpus import CARDS
 from uptrain.settings.numbers import parse_share
 
 Precision = Literal["auto", "bfloat16", "float32"]
+
+LONGEST_DEFAULT_SEQUENCE = 2048
+# Attention makes a long step slow, and it may leave processes idle.
+STEPS_PER_LONG_STEP = 16
 
 
 def _as_mixture(value: object) -> object:
@@ -54,7 +58,7 @@ class TrainSettings(Tracked):
     drills: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=0.9)] | None = None
     """With distill, the share of sequences that are drills for skills (default: half, and less past 4M tokens)."""
     context: Length | None = None
-    """The longest distance that drills reach, by jumps in their positions (default: the conversion's context)."""
+    """The longest distance to train, by jumps in positions and some long sequences (default: the conversion's)."""
     lora_rank: Width = 64
     """With --weights lora, the adapters' rank. K and V train in full."""
     teacher: Name | None = None
@@ -103,16 +107,10 @@ class TrainSettings(Tracked):
         return self.tokens or max(1, round(self.fraction * (self.pretrain_tokens or 0)))
 
 
-def _known_card(name: str) -> str:
-    if name.lower() not in CARDS:
-        raise ValueError(f"choose from {', '.join(CARDS)}")
-    return name.lower()
-
-
 class Cluster(Settings):
     """What `--dry-run` rehearses on. A real run takes all of this from its launcher."""
 
-    gpu: Annotated[str, AfterValidator(_known_card)] = "h100"
+    gpu: CardName = "h100"
     """With --dry-run, the card: b200, h200, h100, h100-pcie, a100, a100-40, l40s, l4 or rtx4090."""
     gpus: Annotated[Items, Field(le=2**14)] | None = None
     """With --dry-run, how many there are in all (default: as launched, or 1)."""
