@@ -5,8 +5,8 @@ import json
 import signal
 from itertools import islice
 from pathlib import Path
-from unittest.mock import Mock
 from random import Random
+from unittest.mock import Mock
 
 import pyarrow.parquet
 import pytest

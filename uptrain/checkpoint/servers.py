@@ -19,6 +19,7 @@ _NAMES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang", "l
 _WITH_MODELLING_FILE = ("uptrain_decoder", "uptrain_t5")
 # Those whose own code in SGLang was read, and takes any head width and `longrope`.
 _CHECKED_IN_SGLANG = ("granite", "llama", "mistral", "qwen2", LATENT_TYPE, WINDOWED_TYPE)
+_ONLY_WITH_SILU = ("granite", "mistral", LATENT_TYPE, WINDOWED_TYPE)
 
 
 def refusal(server: Server, config: dict[str, Any]) -> str | None:
@@ -35,6 +36,8 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
         return _gguf_refusal(config, rope_type == "dynamic" or rope.get("short_factor") != rope.get("long_factor"))
     if server == "sglang" and config["model_type"] not in _CHECKED_IN_SGLANG:
         return f"its code for {config['model_type']} has not been checked with fewer heads"
+    if config["model_type"] in _ONLY_WITH_SILU and (activation := config.get("hidden_act", "silu")) != "silu":
+        return f"its code for {config['model_type']} has no {activation} activation"
     if server == "sglang" and config["model_type"] in ("granite", WINDOWED_TYPE) and config.get("attention_bias"):
         return "it would leave out the attention's biases without a word, and give wrong answers"
     if config["model_type"] == LATENT_TYPE:

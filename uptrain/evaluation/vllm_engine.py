@@ -29,12 +29,14 @@ def require_vllm(processes: int) -> None:
 def engine_arguments(
     settings: EvalSettings, dtype: torch.dtype, context: int, gpus: int, fp8: bool = False
 ) -> dict[str, Any]:
-    usual = {
+    usual: dict[str, Any] = {
         "dtype": str(dtype).removeprefix("torch."),
         "gpu_memory_utilization": _MEMORY_SHARE,
         "max_num_seqs": settings.batch_size,
         "seed": settings.seed,
     }
+    if not torch.cuda.is_available():  # Its CPU kernel for RoPE misreads a latent's queries, without a word.
+        usual["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
     fixed = {"max_model_len": context, "tensor_parallel_size": gpus, "trust_remote_code": False}
     return usual | settings.vllm_args | fixed | {"kv_cache_dtype": "fp8_e4m3" if fp8 else "auto"}
 
