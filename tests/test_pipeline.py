@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -32,7 +33,7 @@ def run(source, corpus, tmp_path):
 def test_a_rerun_repeats_only_what_changed_and_keeps_the_old_results(run, corpus, tmp_path, capsys):
     assert run() == {"converted", "uptrained", "eval"}
     table = capsys.readouterr().out
-    assert [line.split()[0] for line in table.splitlines()[3:6]] == ["original", "converted", "uptrained"]
+    assert re.search(r"^original .*\nconverted .*\nuptrained ", table, re.MULTILINE)
     assert run() == set()
     assert capsys.readouterr().out == table
     assert run("--windows", "3") == {"eval"}

@@ -1,12 +1,14 @@
+import json
 import subprocess
 import sys
+from pathlib import Path
 
-import datasets
 import pytest
 
-from tests import tiny
+from tests import local_hub, tiny
 from uptrain.cli import main
 from uptrain.convert.fit.effort import PLANS, Plan
+from uptrain.data.mixture import Mixture
 from uptrain.errors import UserError
 from uptrain.pipeline import run
 from uptrain.recipe import STAGES, load_recipe, shipped_recipes
@@ -14,8 +16,19 @@ from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
 from uptrain.settings.yaml_files import shipped
 
 
-def hub_dataset(name):
-    return datasets.Dataset.from_dict({"text": tiny.sentences(100, seed=name)}).to_iterable_dataset()
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with local_hub.serving(monkeypatch, tmp_path / "hub-cache") as running:
+        yield running
+
+
+def publish(hub, data):
+    name, _, config = data.partition(":")
+    folder = Path("published", name)
+    tiny.write_jsonl(folder / "train.jsonl", [{"text": text} for text in tiny.sentences(100, seed=name)])
+    configs = [{"config_name": config or "default", "data_files": "train.jsonl"}]
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    hub.publish(name, folder)
 
 
 def recipe(tmp_path, text):
@@ -24,11 +37,12 @@ def recipe(tmp_path, text):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_every_shipped_recipe_is_valid_and_runs_on_a_tiny_model(name, corpus, tmp_path, monkeypatch):
+def test_every_shipped_recipe_is_valid_and_runs_on_a_tiny_model(name, hub, corpus, tmp_path, monkeypatch):
     conversion, uptraining, _ = (load_recipe(name).settings(schema) for schema in STAGES.values())
     assert (conversion.method, uptraining.loss) == (("mean", "ce") if name.endswith("-paper") else ("fit", "distill"))
     monkeypatch.setitem(PLANS, conversion.effort, Plan(32, 1, 2, 1))
-    monkeypatch.setattr("datasets.load_dataset", lambda path, *_, **__: hub_dataset(path))
+    for data in {conversion.calibration, *Mixture.of(uptraining.data).sources} - {None, "self"}:
+        publish(hub, data)
     source = tiny.save(tiny.t5() if name.startswith("t5") else tiny.model(), tmp_path / "source")
     windows = {"window": 64, "windowed_layers": 1, "context": 64} if conversion.window else {}
     results = run(load_recipe(name), model=source, groups=2, **windows, tokens=1024, tasks="kl", text=corpus, windows=2)
@@ -136,7 +150,7 @@ def test_k_is_1024_in_every_length_and_the_help_says_where(capsys):
         main(["run", "--help"])
     flags = [" ".join(text.split()) for text in capsys.readouterr().out.split("\n  --")]
     assert {text.split()[0] for text in flags if "1k is 1,024" in text} == {
-        *("context", "seq-len", "batch-tokens", "micro-batch-tokens", "answer-tokens", "recall-lengths")
+        *("context", "window", "seq-len", "batch-tokens", "micro-batch-tokens", "answer-tokens", "recall-lengths")
     }
 
 

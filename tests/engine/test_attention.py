@@ -12,13 +12,14 @@ import pytest
 import torch
 from transformers import AttentionInterface, AutoConfig, LlamaConfig
 
+from uptrain.checkpoint.attention import _SEEN_ACROSS_A_JUMP
 from uptrain.engine import attention
 from uptrain.engine.attention import PACKAGE_2, PACKAGE_3, PACKED_ATTENTION, VARLEN_ATTENTION, best_attention
 from uptrain.runtime.hardware import best_device
 
 DEVICE, CUDA = best_device(), torch.device("cuda")
 HEADS, WINDOW = 4, 24
-# Lone tokens, a document longer than the window, and one with a jump that the window doesn't reach across.
+# Lone tokens, a document longer than the window, and one with a jump that is longer than the window.
 POSITIONS = torch.cat([*map(torch.arange, (5, 1, 1, 150, 10)), 100 + torch.arange(9)])
 # Besides those that need nothing, whichever this machine would choose.
 KERNELS = sorted({PACKED_ATTENTION, VARLEN_ATTENTION, best_attention(DEVICE, torch.bfloat16, LlamaConfig())})
@@ -72,8 +73,11 @@ def assert_right(kernel, kv_heads, widths, window, positions=POSITIONS, has_sink
     *heads, upstream = (torch.randn(len(positions), *shape, generator=generator).to(DEVICE, dtype) for shape in shapes)
     sinks = torch.randn(HEADS, generator=generator).to(DEVICE) if has_sinks else None
     inputs = [each.requires_grad_() for each in (*heads, sinks) if each is not None]
-    documents, distances = (positions == 0).cumsum(0), positions[:, None] - positions
-    visible = (documents[:, None] == documents) & (distances >= 0) & (distances < (window or torch.inf))
+    documents, places = (positions == 0).cumsum(0), torch.arange(len(positions), device=DEVICE)
+    apart, distances, reach = places[:, None] - places, positions[:, None] - positions, window or torch.inf
+    visible = (documents[:, None] == documents) & (apart >= 0) & (apart < reach)
+    if has_sinks:
+        visible &= (distances < reach) | (apart < _SEEN_ACROSS_A_JUMP)
     wanted = softmax_attention(*heads, visible, widths[0] ** -0.5, sinks).to(dtype)
     options = {"sliding_window": window, "s_aux": sinks, **attention.boundary_arguments(positions, kernel)}
     (found,), _ = AttentionInterface()[kernel](None, *(h.transpose(0, 1)[None] for h in heads), None, **options)

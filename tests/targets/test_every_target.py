@@ -29,7 +29,7 @@ from uptrain.targets.windowed import Windowed
 SHAPES = {
     Grouped: ({"groups": 4, "widen": 2}, {"groups": 2, "widen": 2}),
     Latent: ({"latent": 32, "rope_dim": 32}, {"latent": 24, "rope_dim": 8}),
-    Windowed: ({"window": 64}, {"window": 16, "groups": 2, "widen": 2}),
+    Windowed: ({"window": 64, "context": 64}, {"window": 16, "groups": 2, "widen": 2}),
 }
 BRIEF = Plan(window=48, held_out=2, calibration=9, steps=2)
 

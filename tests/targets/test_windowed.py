@@ -13,9 +13,9 @@ from uptrain.convert.fit import statistics
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.statistics import Attended, StatisticsSum
 from uptrain.errors import UserError
-from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Projections, Statistics
+from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Attention, Projections, Statistics
 from uptrain.targets.solving.rotation import Rows, distance_edges
-from uptrain.targets.solving.sinks import NO_SINK, with_sinks
+from uptrain.targets.solving.sinks import NO_SINK, cost_of_a_fixed_sink, with_sinks
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +42,23 @@ def test_attention_in_pieces_has_the_plain_outputs_and_gradients(window, monkeyp
     wanted = plain_attention(query, key, value, window, sinks)
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (found, wanted)))
+
+
+def test_after_a_jump_a_window_sees_only_the_last_few_tokens_before_it(monkeypatch):
+    monkeypatch.setattr("uptrain.checkpoint.attention._SEEN_ACROSS_A_JUMP", 3)
+    positions, nothing = torch.tensor([[0, 1, 2, 3, 100, 101, 102, 103]]), torch.zeros(1, 1, 8, 8)
+    shares = causal_attention(nothing, nothing, torch.eye(8)[None, None], 1.0, 16, torch.zeros(1), positions)[0, 0]
+    assert (shares > 0).int().argmax(1).tolist() == [0, 0, 0, 0, 2, 3, 4, 4]
+
+
+def test_a_sink_costs_more_the_more_its_key_turns():
+    rows, identity, turning = Rows.of(torch.arange(2), 4), torch.eye(4), torch.tensor([[1e-3, 0.0]])
+    attentions = (
+        Attention(Projections(*[identity] * 4), rows, Statistics(0, 0, identity[None], 0, 0, first, torch.ones(1)))
+        for first in identity[:2]
+    )
+    moving, still = (cost_of_a_fixed_sink(each, turning, 512, 8192) for each in attentions)
+    assert moving > 10 and still == 0
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -12,6 +12,8 @@ from transformers.masking_utils import sdpa_mask
 
 PADDED_ATTENTION = "uptrain_padded_sdpa"
 _QUERIES_AT_ONCE = 512
+# Left alone, the token after a jump would look like a first token, and become a second attention sink.
+_SEEN_ACROSS_A_JUMP = 16
 
 
 def equally_wide(*heads: Tensor) -> list[Tensor]:
@@ -21,15 +23,24 @@ def equally_wide(*heads: Tensor) -> list[Tensor]:
 
 
 def causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    window: int | None,
+    sinks: Tensor | None,
+    positions: Tensor | None = None,
 ) -> Tensor:
-    """Over whole sequences, [batch, heads, tokens, width], in memory that grows in line with their length."""
+    """Over whole sequences, [batch, heads, tokens, width], in memory that grows in line with their length.
+
+    The window counts tokens, unless there are `positions` with jumps in them, [batch, tokens].
+    """
     length, width, extra = query.shape[2], value.shape[-1], int(sinks is not None)
     if query.is_cuda:  # Where flash can't run, grouped heads would go to the kernel that holds all the scores at once.
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     query, key, value = _with_sinks(query, key, value, scale, sinks)
     attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
-    if not window or length <= window:
+    if not window or (length <= window and positions is None):
         query = functional.pad(query, (0, 0, 1, 0)) if extra else query
         return attend(query, key, value, is_causal=True)[:, :, extra:, :width]
     outputs: list[Tensor] = []
@@ -38,7 +49,11 @@ def causal_attention(
         start = _QUERIES_AT_ONCE * len(outputs)
         first, end = max(0, start - window + 1), start + len(rows)
         distances = rows[:, None] - places[first:end]
-        mask = functional.pad((distances >= 0) & (distances < window), (extra, 0), value=True)
+        mask = (distances >= 0) & (distances < window)
+        if positions is not None:
+            is_near = positions[:, None, start:end, None] - positions[:, None, None, first:end] < window
+            mask = mask & (is_near | (distances < _SEEN_ACROSS_A_JUMP))
+        mask = functional.pad(mask, (extra, 0), value=True)
         keys, values = (torch.cat([h[:, :, :extra], h[:, :, extra + first : extra + end]], dim=2) for h in (key, value))
         outputs.append(attend(queries, keys, values, mask))
     return torch.cat(outputs, dim=2)[..., :width]

@@ -6,7 +6,7 @@ takes the documents' boundaries in one call. Elsewhere each document gets a caus
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from itertools import accumulate, groupby
 from typing import Any
@@ -44,23 +44,16 @@ class _Documents:
     """In a bare list or a dataclass, the lengths would make torch.compile start again for each batch."""
 
     def __init__(self, positions: Tensor) -> None:
-        self.lengths, self._positions = document_lengths(positions), positions
-        self._by_window: dict[int | None, list[int]] = {None: self.lengths}
-        self._boundaries: dict[int | None, Tensor] = {}
+        self.lengths, self.positions = document_lengths(positions), positions
 
-    def seen_through(self, window: int | None) -> list[int]:
-        """A kernel's window counts tokens, so a jump in the positions that is as long has to be a boundary."""
-        if window not in self._by_window:
-            gaps = self._positions.diff(prepend=self._positions[:1])
-            self._by_window[window] = document_lengths(self._positions.masked_fill(gaps >= (window or 0), 0))
-        return self._by_window[window]
+    @cached_property
+    def has_jumps(self) -> bool:
+        return bool((self.positions.diff() > 1).any())
 
-    def boundaries(self, window: int | None) -> Tensor:
+    @cached_property
+    def boundaries(self) -> Tensor:
         """Kept for the other layers, since each copy to a GPU waits for its queue to empty."""
-        if window not in self._boundaries:
-            ends = list(accumulate(self.seen_through(window), initial=0))
-            self._boundaries[window] = self._positions.new_tensor(ends, dtype=torch.int32)
-        return self._boundaries[window]
+        return self.positions.new_tensor(list(accumulate(self.lengths, initial=0)), dtype=torch.int32)
 
 
 def document_lengths(positions: Tensor) -> list[int]:
@@ -94,13 +87,15 @@ def _for_each_document(
     heads: list[Tensor], documents: _Documents, scale: float, window: int | None, sinks: Tensor | None
 ) -> Tensor:
     # Neighbours of one length, such as lone first tokens, are the rows of one call.
-    runs = [(length, len(list(same))) for length, same in groupby(documents.seen_through(window))]
-    pieces = (each.split([length * count for length, count in runs], dim=1) for each in heads)
-    outputs = []
+    runs = [(length, len(list(same))) for length, same in groupby(documents.lengths)]
+    sizes, outputs = [length * count for length, count in runs], []
+    pieces = (each.split(sizes, dim=1) for each in heads)
     with sdpa_kernel(_BACKENDS):
-        for (length, count), *run in zip(runs, *pieces, strict=True):
+        for (length, count), places, *run in zip(runs, documents.positions.split(sizes), *pieces, strict=True):
             q, k, v = (each.unflatten(1, (count, length)).transpose(0, 1) for each in run)
-            outputs.append(causal_attention(q, k, v, scale, window, sinks).transpose(1, 2).flatten(0, 1))
+            # Only a window that a conversion added is shorter than a jump.
+            jumping = places.view(count, length) if window and sinks is not None and documents.has_jumps else None
+            outputs.append(causal_attention(q, k, v, scale, window, sinks, jumping).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 
@@ -111,7 +106,7 @@ def _in_one_call(
     width = -(-max(each.shape[-1] for each in heads) // 8) * 8
     rows = [each.transpose(0, 1) for each in heads]
     q, k, v = (functional.pad(r, (0, width - r.shape[-1])) if r.shape[-1] < width else r.contiguous() for r in rows)
-    boundaries, longest = documents.boundaries(window), max(documents.seen_through(window))
+    boundaries, longest = documents.boundaries, max(documents.lengths)
     arguments = q, k, v, boundaries, boundaries, longest, longest
     reach = window - 1 if window else -1, 0  # Before and after the token itself.
     if package:

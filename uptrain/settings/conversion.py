@@ -68,7 +68,7 @@ class ConvertSettings(Tracked):
         given = [f"--{option}" for option in SHAPE_OPTIONS if getattr(self, option)]
         given += ["--window"] * bool(self.window and not self.groups)
         if not given:
-            raise ValueError("one of --cache, --latent, --groups and --window is required")
+            raise ValueError("one of --cache, --latent, --window and --groups is required")
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the cache's shape, so give only one")
         if self.widen > 1 and not self.groups:

@@ -13,7 +13,7 @@ from uptrain.targets.grouped_converter import GroupedConverter
 from uptrain.targets.llama_block import LlamaBlockConverter
 from uptrain.targets.solving.attention import Attention, Projections
 from uptrain.targets.solving.rotation import distance_edges
-from uptrain.targets.solving.sinks import NO_SINK, with_sinks
+from uptrain.targets.solving.sinks import NO_SINK, cost_of_a_fixed_sink, with_sinks
 from uptrain.targets.windowed import Windowed
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
@@ -49,7 +49,13 @@ class WindowedConverter(LlamaBlockConverter):
     def arrange(self, layers: Layers, context: int) -> Waves:
         """The layers that lose least without what lies beyond the window. Ties go to the earlier."""
         edge = int(torch.searchsorted(distance_edges(context), self.shape.window, right=True)) - 1
-        costs = torch.stack([layers(n).statistics.window_costs[edge] for n in range(self.geometry.layers)])
+        costs = torch.stack(
+            [
+                each.statistics.window_costs[edge]
+                + cost_of_a_fixed_sink(each, self.frequencies, self.shape.window, context)
+                for each in map(layers, range(self.geometry.layers))
+            ]
+        )
         windowed = sorted(costs.argsort(stable=True)[: self.shape.layers].tolist())
         return [*(self._heads.arrange(lambda n: _with_biases(layers(n)), context) if self._heads else []), windowed]
 
