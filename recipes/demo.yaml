@@ -2,13 +2,14 @@
 # It takes several minutes on 2 cores.
 model: EleutherAI/pythia-70m
 convert:
-  groups: 1
+  cache: 50%
   method: fit
   effort: quick
 train:
   data: self
-  tokens: 40k
+  tokens: 20k
 eval:
-  tasks: perplexity
+  tasks: perplexity,recall
   text: self
   windows: 8
+  recall_lengths: 256

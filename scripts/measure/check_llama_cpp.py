@@ -1,4 +1,4 @@
-"""Export checkpoints and run them in llama.cpp, into eval/llama-cpp.json. Its programs have to be on the PATH."""
+"""Export checkpoints and run them in llama.cpp, into llama-cpp.json. Its programs have to be on the PATH."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/results.md, and its chart, from what scripts/measure_recipe.py recorded."""
+"""Rewrite the tables of docs/results.md, and its chart, from what scripts/measure/measure_recipe.py recorded."""
 
 import json
 import re
@@ -7,12 +7,12 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
-from measuring import EVAL
+from measuring import RESULTS, ROOT
 
 from uptrain.report.drawing import COLOURS, svg_of
 from uptrain.report.summary import title_of
 
-DOCS = EVAL.parent / "docs"
+DOCS = ROOT / "docs"
 FLAGSHIP = "smollm2-1.7b-cpu"
 # A table stands between a comment that names its recipe and one that says "end".
 TABLE = re.compile(r"<!-- recipe: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -71,6 +71,6 @@ def draw(run: Run, axes: Axes) -> None:
 
 
 if __name__ == "__main__":
-    recorded, results = json.loads((EVAL / "recipes.json").read_text()), DOCS / "results.md"
+    recorded, results = json.loads((RESULTS / "recipes.json").read_text()), DOCS / "results.md"
     results.write_text(with_tables(results.read_text(encoding="utf-8"), recorded), encoding="utf-8")
     (DOCS / "results.svg").write_bytes(svg_of(partial(draw, recorded[FLAGSHIP]), inches=(7, 2.7)))

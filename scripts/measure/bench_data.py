@@ -1,4 +1,4 @@
-"""Time reading, tokenising and storing data of one size and of ten times that, into eval/data.json."""
+"""Time reading, tokenising and storing data of one size and of ten times that, into data.json."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""Time training, decoding and the fit for every target, on random weights of a real shape, into eval/stages.json."""
+"""Time training, decoding and the fit for every target, on random weights of a real shape, into stages.json."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Time one fit and score it, into eval/fit.json. With no conversion options, score the original."""
+"""Time one fit and score it, into fit.json. With no conversion options, score the original."""
 
 import argparse
 import tempfile

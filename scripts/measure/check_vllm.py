@@ -1,4 +1,4 @@
-"""Run converted models in vLLM and in transformers, into eval/vllm.json. Fails if they disagree.
+"""Run converted models in vLLM and in transformers, into vllm.json. Fails if they disagree.
 
 It needs vLLM beside uptrain and pytest, and runs from the repository's root with that on PYTHONPATH.
 """

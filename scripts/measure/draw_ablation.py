@@ -1,10 +1,10 @@
-"""Draw docs/ablation.svg from the runs that scripts/measure_training.py recorded."""
+"""Draw docs/ablation.svg from the runs that scripts/measure/measure_training.py recorded."""
 
 import json
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, ScalarFormatter
-from measuring import EVAL
+from measuring import RESULTS, ROOT
 
 from uptrain.report.drawing import COLOURS, svg_of
 
@@ -21,7 +21,7 @@ CURVES = {
 
 
 def draw(axes: Axes) -> None:
-    runs = json.loads((EVAL / "uptraining.json").read_text())
+    runs = json.loads((RESULTS / "uptraining.json").read_text())
     axes.set(title="pythia-70m, 8 KV heads to 2", xlabel="Tokens", ylabel="Held-out perplexity")
     for (label, names), colour in zip(CURVES.items(), COLOURS, strict=False):
         for name, style, legend in zip(names, ("o-", "--"), (label, None), strict=False):
@@ -36,4 +36,4 @@ def draw(axes: Axes) -> None:
 
 
 if __name__ == "__main__":
-    (EVAL.parent / "docs/ablation.svg").write_bytes(svg_of(draw, inches=(7, 4)))
+    (ROOT / "docs/ablation.svg").write_bytes(svg_of(draw, inches=(7, 4)))

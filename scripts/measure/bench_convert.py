@@ -1,4 +1,4 @@
-"""Time mean pooling against a plain copy of the same files, and measure its memory, into eval/convert.json."""
+"""Time mean pooling against a plain copy of the same files, and measure its memory, into convert.json."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Check `uptrain eval` on the real sets, into eval/checks.json.
+"""Check `uptrain eval` on the real sets, into checks.json.
 
 `sets` scores known answers. `lm-eval` compares each response, and the time taken, with lm-eval's own command line.
 `rounding` compares the KL that a rounded cache causes with llama.cpp's, whose programs have to be on the PATH.

@@ -1,4 +1,4 @@
-"""Run a shipped recipe beside mean pooling, on local text and sets, into eval/recipes.json. A rerun continues."""
+"""Run a shipped recipe beside mean pooling, on local text and sets, into recipes.json. A rerun continues."""
 
 import argparse
 import json

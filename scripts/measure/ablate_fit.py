@@ -1,4 +1,4 @@
-"""Change each part of a fit's steps in turn, into eval/fit-ablation.json. Scores are on WikiText-2's validation set."""
+"""Change each part of a fit's steps in turn, into fit-ablation.json. Scores are on WikiText-2's validation set."""
 
 import argparse
 import os

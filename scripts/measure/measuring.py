@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 
-EVAL = Path(__file__).parents[1] / "eval"
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "eval/results"
 
 T = TypeVar("T")
 
@@ -79,14 +80,14 @@ def run_uptrain(*arguments: str | Path, stdout: Path | None = None) -> Usage:
 
 
 def record(name: str, key: str, figures: dict[str, Any]) -> None:
-    """Replace one entry of eval/NAME.json."""
+    """Replace one entry of eval/results/NAME.json."""
     cpu = Path("/proc/cpuinfo").read_text()
     (model, *_) = re.findall(r"model name\s*: (.*)", cpu) or ["CPU"]
     cores = len(os.sched_getaffinity(0))
     hardware = f"{cores} core{'s' * (cores > 1)} of {model}, {'with' if 'bf16' in cpu else 'no'} bfloat16 instructions"
     if torch.cuda.is_available():
         hardware = f"{torch.cuda.get_device_name()} with torch {torch.__version__}, beside {cores} cores of {model}"
-    file = EVAL / f"{name}.json"
+    file = RESULTS / f"{name}.json"
     entries = json.loads(file.read_text()) if file.exists() else {}
     entries[key] = figures | {"hardware": hardware}
     file.write_text(json.dumps(dict(sorted(entries.items())), indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""Convert a model, uptrain it and keep the held-out curve, in eval/uptraining.json."""
+"""Convert a model, uptrain it and keep the held-out curve, in uptraining.json."""
 
 import argparse
 import tempfile

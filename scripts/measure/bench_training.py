@@ -1,4 +1,4 @@
-"""Time uptrain's steps beside transformers.Trainer and plain distillation, into eval/training.json.
+"""Time uptrain's steps beside transformers.Trainer and plain distillation, into training.json.
 
 Every contender gets the same random weights, batch and trained weights. Nothing is downloaded.
 """
