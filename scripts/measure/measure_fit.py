@@ -6,25 +6,33 @@ from dataclasses import asdict
 from pathlib import Path
 
 from measuring import record, run_uptrain
-from quality import quality
+from quality import lettered_choices, quality, quality_at
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="Keep the checkpoint here.")
+    parser.add_argument("--length", type=int, help="Score one text of this many tokens too.")
+    parser.add_argument("--mmlu", type=int, help="Ask this many of MMLU's questions too.")
     parser.add_argument("data_dir", type=Path, help="Holds corpus/, wikitext2/, gsm8k/ and humaneval/.")
     parser.add_argument("model")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="For uptrain convert.")
     arguments = parser.parse_args()
     key = " ".join([arguments.model, *arguments.options])
+
+    def scores(model: str | Path) -> dict[str, float]:
+        found = quality(model, arguments.data_dir, "test")
+        found |= quality_at(arguments.length, model, arguments.data_dir) if arguments.length else {}
+        return found | (lettered_choices(model, arguments.data_dir, arguments.mmlu) if arguments.mmlu else {})
+
     if not arguments.options:
-        record("fit", key, quality(arguments.model, arguments.data_dir, "test"))
+        record("fit", key, scores(arguments.model))
         return
     with tempfile.TemporaryDirectory() as scratch:
         out = arguments.out or Path(scratch, "fitted")
         places = ["--calibration", arguments.data_dir / "corpus", "--out", out]
         usage = run_uptrain("convert", arguments.model, *arguments.options, *places)
-        record("fit", key, quality(out, arguments.data_dir, "test") | asdict(usage))
+        record("fit", key, scores(out) | asdict(usage))
 
 
 if __name__ == "__main__":

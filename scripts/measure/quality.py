@@ -1,5 +1,6 @@
 """Score a checkpoint with stock transformers, independently of uptrain."""
 
+import csv
 import gzip
 import json
 import random
@@ -98,6 +99,24 @@ def quality_at(length: int, name: str | Path, data_dir: Path) -> dict[str, float
     model.config._attn_implementation = "padded"
     found = at_length(model, AutoTokenizer.from_pretrained(name), web_text(data_dir, length // 128), 0, length)
     return dict(zip((f"web_at_{length}", f"recalled_of_20_at_{length}"), found, strict=True))
+
+
+@torch.no_grad()
+def lettered_choices(name: str | Path, data_dir: Path, count: int) -> dict[str, float]:
+    """Zero-shot MMLU on a seeded sample of its test questions, in the dtype of the weights."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    rows = [
+        (file.stem.removesuffix("_test").replace("_", " "), *row)
+        for file in sorted(data_dir.glob("mmlu/test/*.csv"))
+        for row in csv.reader(file.read_text(encoding="utf-8").splitlines(keepends=True))
+    ]
+    letters, right = [tokenizer(f" {letter}", add_special_tokens=False).input_ids[-1] for letter in "ABCD"], 0
+    for subject, question, *options, answer in random.Random(0).sample(rows, count):
+        listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCD", options, strict=True))
+        opening = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
+        ids = tokenizer(f"{opening}{question.strip()}\n{listed}Answer:", return_tensors="pt").input_ids
+        right += "ABCD"[model(ids, use_cache=False, logits_to_keep=1).logits[0, -1, letters].argmax()] == answer
+    return {f"mmlu_of_{count}": right}
 
 
 def web_text(data_dir: Path, documents: int) -> str:
