@@ -191,6 +191,8 @@ def _announce(
     full = after.windows.count(None)
     if settings.window and (added := layers_added_by_vllm(len(after.windows) - full, full)):
         log.warning("Note: with this many windowed layers, vLLM reserves a whole cache for %d more layers.", added)
+    if converter.adds_windows:
+        log.info("The fit's own figures are on short texts. Check the result at length, with `uptrain eval`.")
     suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
     if sizes := [size for size in suit_queries if size not in suit_both]:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))

@@ -67,10 +67,14 @@ class Windowed(Target):
         return replace(self.grouped.resized(source) if self.grouped else source, windows=windows)
 
     def worth(self, source: Size) -> float:
-        """A latent's loss follows what it drops over what it keeps. So does that of windows, and losses add up."""
+        """A latent's loss follows what it drops over what it keeps, and losses add up.
+
+        In SmolLM2-1.7B, windows in half of the layers cost what a latent of a third does, and in three quarters all
+        of the recall.
+        """
         whole = source.values_per_layer
         by_heads = whole / self.grouped.worth(source) - 1 if self.grouped else 0
-        return whole / (1 + by_heads + self.layers / max(0.5, len(source.windows) - self.layers))
+        return whole / (1 + by_heads + 2 * (self.layers / max(0.5, len(source.windows) - self.layers)) ** 2)
 
     def is_slow_in(self, server: Server) -> bool:
         return bool(self.grouped and self.grouped.is_slow_in(server))
