@@ -1,5 +1,5 @@
 # A real MHA model through all three stages on a laptop's CPU, with no data set and no login.
-# It takes several minutes on 2 cores.
+# It takes about 4 minutes on 2 cores.
 model: EleutherAI/pythia-70m
 convert:
   cache: 50%

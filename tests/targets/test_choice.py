@@ -113,6 +113,11 @@ def test_a_context_that_rope_scaling_stretched_is_kept(options):
     assert choose(LLAMA_3, **options)[1].config()["max_position_embeddings"] == 2 * 8192
 
 
+@pytest.mark.parametrize(("raw", "option"), [(SMOL, "latent"), (SMALL, "window")])
+def test_at_half_the_choice_is_what_was_measured_to_win(raw, option):
+    assert option in choose(raw, cache="54%", context="8k")[0].options
+
+
 def test_a_shape_that_cannot_reach_the_context_is_passed_over():
     mistral = SMOL | {"model_type": "mistral", "num_key_value_heads": 8, "sliding_window": 4096}
     assert "groups" in choose(mistral, cache="50%", context="8k")[0].options

@@ -70,11 +70,12 @@ class Windowed(Target):
         """A latent's loss follows what it drops over what it keeps, and losses add up.
 
         In SmolLM2-1.7B, windows in half of the layers cost what a latent of a third does, and in three quarters all
-        of the recall.
+        of the recall. Grouped sources have less for a latent to drop, and in SmolLM2-135M windows beat it.
         """
         whole = source.values_per_layer
         by_heads = whole / self.grouped.worth(source) - 1 if self.grouped else 0
-        return whole / (1 + by_heads + 2 * (self.layers / max(0.5, len(source.windows) - self.layers)) ** 2)
+        by_windows = (self.layers / max(0.5, len(source.windows) - self.layers)) ** 2 * whole / source.hidden
+        return whole / (1 + by_heads + by_windows)
 
     def is_slow_in(self, server: Server) -> bool:
         return bool(self.grouped and self.grouped.is_slow_in(server))

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from random import Random
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,7 +33,7 @@ class Probes:
     def __init__(
         self, source: Checkpoint, text: FitText, is_long: bool, context: int, seed: int, device: torch.device
     ) -> None:
-        """`is_long` puts jumps into the prose too, without which a window would lose nothing there."""
+        """`is_long` is for windows. It puts jumps into the prose too, and adds lookups in a text that really is long."""
         self._device, tokenizer, random = device, load_tokenizer(source), Random(f"probes {seed}")
         prose = [window for window in text.held_out if isinstance(window, Packed)]
 
@@ -40,6 +41,9 @@ class Probes:
             return [Drills(prose[n % len(prose)].token_ids.numpy(), tokenizer, random) for n in range(count)]
 
         lookups = [each.lookups().with_jump(context, random, at_least=0.5) for each in drills(_LOOKUP_WINDOWS)]
+        if is_long:
+            filler = np.resize(Packed.joined(prose).token_ids.numpy(), text.plan.long)
+            lookups.append(Drills(filler, tokenizer, random).lookups())
         judged = text.judged_across(context, seed).held_out if is_long else prose
         kinds = (
             [each for each in judged if isinstance(each, Packed)],
