@@ -33,7 +33,7 @@ class Probes:
     def __init__(
         self, source: Checkpoint, text: FitText, is_long: bool, context: int, seed: int, device: torch.device
     ) -> None:
-        """`is_long` is for windows. It puts jumps into the prose too, and adds lookups in a text that really is long."""
+        """`is_long` is for windows. It puts jumps into the prose too, and adds lookups in a truly long text."""
         self._device, tokenizer, random = device, load_tokenizer(source), Random(f"probes {seed}")
         prose = [window for window in text.held_out if isinstance(window, Packed)]
 
