@@ -89,6 +89,10 @@ class Keys:
         error = self._error(layout, slots, readers, still_readers)
         return SharedKeys(slots, spanned[: len(still)], readers, still_readers[..., : len(still)], error)
 
+    def costs(self, readers: Tensor) -> Tensor:
+        """Of losing each of the orthonormal rows that these read."""
+        return (readers * (self.importance @ readers)).sum((0, 1))
+
     def _varying(self, rows: Tensor) -> Tensor:
         return rows - rows @ self._constant.T @ self._constant
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uptrain.checkpoint.heads import Groups, neighbours
 from uptrain.targets.solving.attention import Attention, Projections, Whitening, evened, principal_rows, shrunk
+from uptrain.targets.solving.balance import balanced
 from uptrain.targets.solving.grouping import best_groups
 from uptrain.targets.solving.keys import Keys, SharedKeys, Slots
 from uptrain.targets.solving.rotation import STILL, Averages, Rows
@@ -51,7 +52,7 @@ class SharedHeads:
         bias, mean = output[:, inner:].double(), self._input_mean(attention.statistics.value_inputs)
         parts = []
         for group in groups:
-            (values,), (readers,) = self._values.share(group, widen)
+            values, readers = self._values.share(group, widen)
             if bias.numel():
                 lost_mean = (self._values.rows[0, group] - readers @ values) @ mean
                 bias = bias + torch.einsum("dhqi,hi->d", outputs[:, group], lost_mean)[:, None]
@@ -66,11 +67,14 @@ class SharedHeads:
         if not self.mixable_keys or (len(group) == 1 and torch.equal(rows.waves, attention.rows.waves)):
             return queries.flatten(0, 1), old_keys.mean(0)
         shared, count = self.shared_keys(group, slots, len(rows)), len(slots.waves)
-        key = self._whiten.undo(torch.cat([shared.slots, shared.still]))
-        readers = torch.cat([shared.slot_readers, shared.still_readers], dim=-1)
+        still, still_readers = balanced(
+            shared.still, shared.still_readers, self.keys(group).costs(shared.still_readers)
+        )
+        white, readers = torch.cat([shared.slots, still]), torch.cat([shared.slot_readers, still_readers], dim=-1)
+        key = self._whiten.undo(white)
         # Keys as large as the source's stay in the range that a 16-bit or 8-bit cache handled.
         usual = self._white_keys.square().sum(-1).mean().sqrt().clamp(min=1e-30)
-        sizes = torch.cat([shared.slots, shared.still]).square().sum(-1)
+        sizes = white.square().sum(-1)
         sizes[: 2 * count] = (sizes[:count] + sizes[count : 2 * count]).repeat(2) / 2
         scales = usual / sizes.sqrt().clamp(min=1)
         places = torch.cat([rows.real[:count], rows.imaginary[:count], (rows.waves == STILL).nonzero()[:, 0]]).argsort()

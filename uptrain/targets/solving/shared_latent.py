@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from uptrain.targets.solving.attention import Attention, Projections, Whitening, evened, principal_rows
+from uptrain.targets.solving.balance import balanced
 from uptrain.targets.solving.keys import Keys, Slots
 from uptrain.targets.solving.rotation import Averages, Rows
 
@@ -30,11 +31,14 @@ class SharedLatent:
         kept, whole = (rows.view(attention.heads, -1).norm(dim=1) for rows in (weighted @ keys.still.T, weighted))
         value_readers = values @ keys.still.T * (whole / kept.clamp(min=1e-200)).clamp(max=2)[:, None, None]
 
+        readers = torch.cat([_padded(keys.still_readers, still_width), _padded(value_readers, value_width)], dim=1)
+        costs = self.keys.costs(keys.still_readers) + (weighted @ keys.still.T).square().sum(0)
+        latent, readers = balanced(keys.still, readers, costs)
+
         layout = Rows.of(slots.waves, 2 * len(slots.waves), interleaved=True)
         order, queries = torch.cat([layout.real, layout.imaginary]).argsort(), attention.by_head(query)
         new_query = torch.cat([_padded(queries, still_width), keys.slot_readers.mT[:, order] @ queries], dim=1)
-        readers = torch.cat([_padded(keys.still_readers, still_width), _padded(value_readers, value_width)], dim=1)
-        cached = self._whiten.undo(torch.cat([keys.still, keys.slots[order]]))
+        cached = self._whiten.undo(torch.cat([latent, keys.slots[order]]))
         new_output = _padded(attention.by_head(output.T), value_width).flatten(0, 1).T
         return Projections(
             *(each.float() for each in (new_query.flatten(0, 1), cached, readers.flatten(0, 1), new_output))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from uptrain.targets.solving.balance import balanced
+
 
 class Subspace:
     """Rows of every KV head that may be mixed freely with the same rows of other heads.
@@ -34,17 +36,17 @@ class Subspace:
         return torch.linalg.eigvalsh(self._gram_of(group))[:, : -self.size * widen].sum().item()
 
     def share(self, group: list[int], widen: int) -> tuple[Tensor, Tensor]:
-        """The shared rows, [channels, kept, columns], and how heads read them, [channels, heads, size, kept]."""
-        kept = self.size * widen
-        components = torch.linalg.eigh(self._gram_of(group))[1].flip(-1)[..., :kept]
-        rows = self.rows[:, group]
-        shared = components.mH @ (self._weigh[:, group] @ rows).flatten(1, 2)
-        readings = self._unweigh[:, group] @ components.unflatten(1, (len(group), self.size))
+        """Of one real channel: the shared rows, [kept, columns], and how heads read them, [heads, size, kept]."""
+        costs, components = (
+            each.flip(-1)[..., : self.size * widen] for each in torch.linalg.eigh(self._gram_of(group)[0])
+        )
+        rows, sizes = self.rows[0, group], (costs.clamp(min=0) + 1e-6 * costs[0] + 1e-100).sqrt()
+        shared = components.T @ (self._weigh[0, group] @ rows).flatten(0, 1) / sizes[:, None]
+        readings = self._unweigh[0, group] @ components.unflatten(0, (len(group), self.size)) * sizes
+        shared, readings = balanced(shared, readings, costs)
         # Rows as large as the source's keep weights and cached values in the range that 16 and 8 bits handled.
-        usual = rows.abs().square().sum(-1).mean((1, 2)).sqrt()[:, None]
-        norms = torch.linalg.vector_norm(shared, dim=-1)
-        scales = torch.maximum(norms, 1e-6 * norms.amax(-1, keepdim=True)).clamp(min=1e-30) / usual.clamp(min=1e-30)
-        return shared / scales[..., None], readings * scales[:, None, None, :]
+        scale = (rows.square().mean().clamp(min=1e-60) / shared.square().mean().clamp(min=1e-60)).sqrt()
+        return shared * scale, readings / scale
 
     def _gram_of(self, group: list[int]) -> Tensor:
         return self._gram[:, group][:, :, :, group].flatten(1, 2).flatten(2, 3)
@@ -65,5 +67,5 @@ class Unmixable(Subspace):
         return torch.einsum("chij,chji->", self._importance[:, group], errors).real.item()
 
     def share(self, group: list[int], widen: int) -> tuple[Tensor, Tensor]:
-        unchanged = torch.eye(self.size).to(self.rows).expand(self.channels, len(group), -1, -1)
-        return self.rows[:, group].mean(1), unchanged
+        unchanged = torch.eye(self.size).to(self.rows).expand(len(group), -1, -1)
+        return self.rows[0, group].mean(0), unchanged
