@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AutoConfig, LlamaConfig
 from uptrain.checkpoint.attention import _SEEN_ACROSS_A_JUMP
 from uptrain.engine import attention
 from uptrain.engine.attention import PACKAGE_2, PACKAGE_3, PACKED_ATTENTION, VARLEN_ATTENTION, best_attention
+from uptrain.engine.plain_attention import plain_attention
 from uptrain.runtime.hardware import best_device
 
 DEVICE, CUDA = best_device(), torch.device("cuda")
@@ -93,6 +94,15 @@ def assert_right(kernel, kv_heads, widths, window, positions=POSITIONS, has_sink
 )
 def test_outputs_and_gradients_are_those_of_a_softmax(kernel, window, kv_heads, widths):
     assert_right(kernel, kv_heads, widths, window)
+
+
+def test_plain_products_stay_precise_where_all_keys_share_a_huge_part():
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 300, HEADS, 64).bfloat16()
+    key[..., :4], visible = 500, torch.ones(300, 300).tril().bool()
+    wanted = softmax_attention(query, key, value, visible, 0.125)
+    found = plain_attention(*(each.transpose(0, 1)[None] for each in (query, key, value)), 0.125)[0].transpose(0, 1)
+    assert (found - wanted).norm() < 0.02 * wanted.norm()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -65,7 +65,7 @@ def test_each_recipe_fits_its_cards_in_the_time_that_it_states(name, tmp_path):
     before, (gpus, scheme) = set(tmp_path.rglob("*")), (32, " and 4 copies") if "paper" in name else (8, "")
     found = dry_run(load_recipe(name), "train", gpus=gpus, shards=8)
     is_long = bool(found.schedule.joined)
-    assert found.precision.startswith("bfloat16") and ("sdpa" if is_long else "FlashAttention") in found.kernel
+    assert found.precision.startswith("bfloat16") and ("each document" if is_long else "FlashAttention") in found.kernel
     assert found.launch == f"{gpus} cuda processes with FSDP2 in 8 shards{scheme}"
     assert not found.shortfalls and found.recomputes == is_long
     stated = re.search(r"([\d,.]+) H100-hours", shipped_recipes()[name].read_text())[1]
@@ -96,7 +96,10 @@ def test_frozen_experts_are_sharded_and_held_once_in_two_bytes():
 def test_a_latent_in_float32_under_the_launchers_ddp(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     found = shallow(latent=512, precision="float32")
-    assert (found.precision, found.launch) == ("float32", "4 cuda processes with DDP") and "sdpa" in found.kernel
+    assert (found.precision, found.launch) == (
+        "float32",
+        "4 cuda processes with DDP",
+    ) and "each document" in found.kernel
     monkeypatch.setenv("RANK", "1")
     assert shallow() is None
 

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from uptrain.checkpoint.dimensions import require_plausible
+from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.errors import UserError, one_line
 from uptrain.families.host import RawConfig
 
@@ -47,6 +48,11 @@ class Geometry:
     @property
     def kv_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+def has_sinks(config: PreTrainedConfig) -> bool:
+    """Such a model's windows were added by a conversion, and only some layers have them."""
+    return config.model_type == WINDOWED_TYPE
 
 
 def context_of(config: PreTrainedConfig) -> int:

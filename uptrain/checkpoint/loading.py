@@ -7,9 +7,8 @@ import torch
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.attention import PADDED_ATTENTION
-from uptrain.checkpoint.config import auto_class
+from uptrain.checkpoint.config import auto_class, has_sinks
 from uptrain.checkpoint.reader import Checkpoint
-from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.checkpoint.tokenizer import order_merges_by_score, within_embedding
 from uptrain.errors import UserError, one_line
 from uptrain.families import FAMILIES
@@ -35,11 +34,10 @@ def load_model(
         max_memory={gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus)} if spread else None,
     )
     checkpoint.require_unchanged()
-    family = model.config.model_type
     # With grouped heads in float32, transformers' own call would hold all of a long text's scores on a GPU.
-    lacks_kernel = (device.type, dtype) == ("cuda", torch.float32) and family in FAMILIES
+    lacks_kernel = (device.type, dtype) == ("cuda", torch.float32) and model.config.model_type in FAMILIES
     if (
-        family == WINDOWED_TYPE
+        has_sinks(model.config)
         or getattr(model.config, "kv_lora_rank", None)
         or (lacks_kernel and not model.config.is_encoder_decoder)
     ):

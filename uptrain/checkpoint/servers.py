@@ -33,7 +33,7 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
     if config["model_type"] == LATENT_TYPE and rope_type != "default":
         return "a latent's RoPE can't have frequencies of its own there"
     if server == "llama.cpp":
-        return _gguf_refusal(config, rope_type == "dynamic" or rope.get("short_factor") != rope.get("long_factor"))
+        return _gguf_refusal(config, rope_type == "dynamic" or has_two_rope_regimes(rope))
     if server == "sglang" and config["model_type"] not in _CHECKED_IN_SGLANG:
         return f"its code for {config['model_type']} has not been checked with fewer heads"
     if config["model_type"] in _ONLY_WITH_SILU and (activation := config.get("hidden_act", "silu")) != "silu":
@@ -50,6 +50,11 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
     if (width := Size.of(config).head_dim) % 8 or width < 32:
         return f"its kernels need a head width that is a multiple of 8 from 32 on, not {width}"
     return None
+
+
+def has_two_rope_regimes(rope: dict[str, Any] | None) -> bool:
+    """Whether `longrope` takes other frequencies in a long text."""
+    return rope is not None and rope.get("short_factor") != rope.get("long_factor")
 
 
 def layers_added_by_vllm(windowed: int, full: int) -> int:

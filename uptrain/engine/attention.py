@@ -20,7 +20,8 @@ from transformers import AttentionInterface, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from uptrain.checkpoint.attention import causal_attention
-from uptrain.checkpoint.config import Geometry
+from uptrain.checkpoint.config import Geometry, has_sinks
+from uptrain.engine.plain_attention import is_faster, plain_attention
 from uptrain.runtime.hardware import WIDEST_FLASH_HEAD
 
 # A name with "flash" in it would make transformers take its own path to the flash-attn package.
@@ -28,7 +29,7 @@ PACKED_ATTENTION, VARLEN_ATTENTION = "uptrain_packed", "uptrain_varlen"
 PACKAGE_2, PACKAGE_3 = "uptrain_package_2", "uptrain_package_3"
 _MASKED_ATTENTION = "sdpa"
 _KERNEL_NAMES = {
-    PACKED_ATTENTION: "PyTorch's sdpa, in one call for each document",
+    PACKED_ATTENTION: "PyTorch, in one call for each document",
     VARLEN_ATTENTION: "PyTorch's FlashAttention, in one call for each batch",
     PACKAGE_2: "the flash-attn package, version 2",
     PACKAGE_3: "the flash-attn package, version 3",
@@ -65,8 +66,8 @@ def best_attention(device: torch.device, dtype: torch.dtype, config: PreTrainedC
     """Its name for transformers."""
     if config.is_encoder_decoder:
         return _MASKED_ATTENTION
-    has_sinks, is_wide = config.model_type == "granite_swa", Geometry.of(config).head_dim > WIDEST_FLASH_HEAD
-    if device.type != "cuda" or dtype != torch.bfloat16 or has_sinks or is_wide:
+    is_wide = Geometry.of(config).head_dim > WIDEST_FLASH_HEAD
+    if device.type != "cuda" or dtype != torch.bfloat16 or has_sinks(config) or is_wide:
         return PACKED_ATTENTION
     if is_flash_attn_3_available() and torch.cuda.get_device_capability(device)[0] == 9:
         return PACKAGE_3
@@ -95,7 +96,13 @@ def _for_each_document(
             q, k, v = (each.unflatten(1, (count, length)).transpose(0, 1) for each in run)
             # Only a window that a conversion added is shorter than a jump.
             jumping = places.view(count, length) if window and sinks is not None and documents.has_jumps else None
-            outputs.append(causal_attention(q, k, v, scale, window, sinks, jumping).transpose(1, 2).flatten(0, 1))
+            is_plain = sinks is None and length <= (window or length) and is_faster(q)
+            output = (
+                plain_attention(q, k, v, scale)
+                if is_plain
+                else causal_attention(q, k, v, scale, window, sinks, jumping)
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 

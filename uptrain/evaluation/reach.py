@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from uptrain.checkpoint.config import context_of
-from uptrain.checkpoint.servers import WINDOWED_TYPE
+from uptrain.checkpoint.config import context_of, has_sinks
 from uptrain.errors import UserError
 from uptrain.evaluation.perplexity import MOST_TOKENS_SCORED, WINDOW
 from uptrain.evaluation.subject import Subject
@@ -57,6 +56,6 @@ def _bytes(subject: Subject, tokens: int) -> float:
     caches = 2 * tokens * size.cached_values(1) * width
     logits = MOST_TOKENS_SCORED * subject.checkpoint.config.get_text_config().vocab_size * (width + 8)
     # Without sinks, windowed layers run under transformers' own attention, with a square mask in two dtypes.
-    is_masked = subject.checkpoint.config.model_type != WINDOWED_TYPE
+    is_masked = not has_sinks(subject.checkpoint.config)
     mask = (2 + width) * tokens**2 if is_masked and any(window and window < tokens for window in size.windows) else 0
     return (subject.weight_bytes + caches) / subject.gpus + _ACTIVATIONS * tokens * size.hidden * width + logits + mask

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from uptrain.checkpoint.config import Geometry, context_of, parse_config, skeleton
+from uptrain.checkpoint.servers import has_two_rope_regimes
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import LazyTensors, RawConfig
 from uptrain.targets.solving.attention import Attention, Projections
@@ -75,7 +76,7 @@ class Converter(ABC):
         """[regimes, pairs]: the source's, and under `longrope` also those that it has in a long text."""
         usual = (self.rotary.inv_freq if self.rotary else torch.zeros(0)).double()
         rope = getattr(self.source, "rope_parameters", None) or {}
-        if rope.get("short_factor") == rope.get("long_factor"):
+        if not has_two_rope_regimes(rope):
             return usual[None]
         return torch.stack([usual, usual * torch.tensor(rope["short_factor"]) / torch.tensor(rope["long_factor"])])
 

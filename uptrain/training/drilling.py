@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import context_of
+from uptrain.checkpoint.config import context_of, has_sinks
 from uptrain.checkpoint.manifest import Manifest
-from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
@@ -29,7 +28,7 @@ def reach_of_drills(settings: TrainSettings, config: PreTrainedConfig, earlier: 
     if settings.context and settings.context > context:
         raise UserError(f"--context {settings.context} is more than the model's context of {context} tokens.")
     # Beyond a source's own window, no layer sees a jump.
-    window = None if config.model_type == WINDOWED_TYPE else getattr(config, "sliding_window", None)
+    window = None if has_sinks(config) else getattr(config, "sliding_window", None)
     return min([context, *filter(None, [asked_context(settings, earlier), window])])
 
 
