@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -9,6 +10,13 @@ from uptrain.runtime.progress import log
 
 # The models are so small that more threads only wait for each other.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each unloaded model sets off a collection, which would otherwise walk all that the libraries have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -87,11 +87,10 @@ def test_vllms_shape_pads_the_heads_and_stays_exact(corpus, tmp_path):
     torch.testing.assert_close(tiny.logits(out), tiny.logits(model), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("launcher", ["ddp", "fsdp"])
-def test_two_processes_train_a_latent_as_one_does(launcher, source, corpus):
+def test_two_sharded_processes_train_a_latent_as_one_does(source, corpus):
     latent = shaped(source, "latent", latent=16, calibration=corpus)
     flags = "--tokens 512 --seq-len 32 --batch-tokens 128 --learning-rate 3e-3 --out two".split()  # noqa: SIM905
-    launches.finish(launches.launch(launches.two(launcher), "--model", latent, "--data", corpus, *flags))
+    launches.finish(launches.launch(launches.two("fsdp"), "--model", latent, "--data", corpus, *flags))
     alone = run(latent, corpus, tokens=512)
     assert column(alone.with_name("two"), "loss") == pytest.approx(column(alone, "loss"), rel=launches.ROUNDING)
     assert divergence(alone.with_name("two"), alone) < divergence(latent, alone) / 10

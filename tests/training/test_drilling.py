@@ -107,13 +107,12 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-@pytest.mark.parametrize("config", ["ddp", "fsdp"])
-def test_two_processes_guard_first_tokens_as_one_does(config, converted, corpus, tmp_path, monkeypatch):
-    """No random model has a sink, so this one is said to have one."""
+def test_two_processes_guard_first_tokens_as_one_does(converted, corpus, tmp_path, monkeypatch):
+    """No random model has a sink, so this one is said to have one. test_launch.py does the same with shards."""
     (tmp_path / "guarded.py").write_text(WITH_A_SINK)
     flags = ["--model", converted, "--data", corpus, "--tokens", 1280, "--seq-len", 32, "--batch-tokens", 128]
     flags += ["--learning-rate", 3e-3, "--out", "two"]
-    launches.finish(launches.launch(launches.two(config), "train", *flags, program=["guarded.py"]))
+    launches.finish(launches.launch(launches.two("ddp"), "train", *flags, program=["guarded.py"]))
     for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02), ("_LOST", 0.2)):
         monkeypatch.setattr(f"uptrain.engine.first_tokens.{name}", value)
     interrupt(monkeypatch, 6, converted, corpus, save_every=5)
