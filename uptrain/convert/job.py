@@ -26,7 +26,7 @@ from uptrain.data.identity import data_identity
 from uptrain.data.seen import Hasher, Seen
 from uptrain.data.sources import documents
 from uptrain.families.host import RawConfig
-from uptrain.runtime.folders import require_disk_space, require_free, staged, work_folder_of, working_on
+from uptrain.runtime.folders import FIT, require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.runtime.hints import command_line, unused_beside
 from uptrain.runtime.launch import Launch, join_processes, leave_processes
 from uptrain.runtime.progress import log
@@ -140,7 +140,7 @@ def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None
     width = source.dtype.itemsize
     stage, seen = stage_of(settings, target, stored), Seen.by(location.folder)
 
-    with working_on(out, f"convert --method {settings.method}") as work:
+    with working_on(out, FIT if settings.method == "fit" else "") as work:
         require_disk_space(work, parameters[1] * width)
         if settings.method == "fit":
             launch.wait_for_all()

@@ -59,6 +59,7 @@ def evaluate(
     launch = join_processes()
     if launch.is_main:
         require_free(settings.out)
+        checked = checked or check_inputs(settings, launch.processes)  # Before any weights are fetched.
     checkpoints = [open_checkpoint(locate(name)) for name in settings.models]
     entries = [
         (number, rounding)
@@ -73,7 +74,8 @@ def evaluate(
         leave_processes()
         return None
 
-    solutions, benchmarks = checked or check_inputs(settings, launch.processes)
+    assert checked
+    solutions, benchmarks = checked
     if solutions:
         require_same_tokens(subjects, SOLUTIONS)
     with working_on(settings.out) as work:
