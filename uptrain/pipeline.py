@@ -109,12 +109,15 @@ def dry_run(recipe: Recipe, command: str = "run", **flags: Any) -> Rehearsal | N
         uptraining = recipe.settings(TrainSettings, {"out": recipe.root} | flags)
         is_named = "model" in flags or "model" in recipe.section("train")
         if is_named or is_occupied(Path(uptraining.model).expanduser()):
-            context = asked_context(uptraining, read_manifest(locate(uptraining.model).folder))
+            earlier = read_manifest(locate(uptraining.model).folder)
+            uptraining = uptraining.after_a_fit() if earlier and earlier.is_fitted else uptraining
+            context = asked_context(uptraining, earlier)
             return rehearse(uptraining.model_copy(update={"context": context}), cluster, *configs_of(uptraining))
         conversion = recipe.settings(ConvertSettings)
     source = read_config(locate(conversion.model))
     _, converter = chosen(conversion, hosted_config(source)[0])
     teacher = read_config(locate(uptraining.teacher)) if uptraining.teacher else source
+    uptraining = uptraining.after_a_fit() if conversion.method == "fit" else uptraining
     uptraining = uptraining.model_copy(update={"context": uptraining.context or conversion.context})
     return rehearse(uptraining, cluster, converter.config(), teacher)
 

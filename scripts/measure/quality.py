@@ -2,18 +2,23 @@
 
 import csv
 import gzip
+import io
 import json
 import random
 from pathlib import Path
 
 import torch
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 WINDOW = 512
 SPAN = 48
 LONG = 4096
 SOLUTIONS = 24
+# In tokens. The longer quarter of the questions would take as long as all the rest.
+LONGEST_QUESTION = 128
+QUESTIONS_AT_ONCE = 12
 KEYS = [
     "anchor",
     "barrel",
@@ -102,21 +107,32 @@ def quality_at(length: int, name: str | Path, data_dir: Path) -> dict[str, float
 
 
 @torch.no_grad()
-def lettered_choices(name: str | Path, data_dir: Path, count: int) -> dict[str, float]:
-    """Zero-shot MMLU on a seeded sample of its test questions, in the dtype of the weights."""
+def lettered_choices(name: str | Path, data_dir: Path, count: int) -> dict[str, float | str]:
+    """Zero-shot MMLU on a seeded sample of its shorter test questions, in the dtype of the weights.
+
+    Which were right is recorded too, so that two models can be compared question by question.
+    """
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    rows = [
-        (file.stem.removesuffix("_test").replace("_", " "), *row)
-        for file in sorted(data_dir.glob("mmlu/test/*.csv"))
-        for row in csv.reader(file.read_text(encoding="utf-8").splitlines(keepends=True))
-    ]
-    letters, right = [tokenizer(f" {letter}", add_special_tokens=False).input_ids[-1] for letter in "ABCD"], 0
-    for subject, question, *options, answer in random.Random(0).sample(rows, count):
-        listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCD", options, strict=True))
-        opening = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
-        ids = tokenizer(f"{opening}{question.strip()}\n{listed}Answer:", return_tensors="pt").input_ids
-        right += "ABCD"[model(ids, use_cache=False, logits_to_keep=1).logits[0, -1, letters].argmax()] == answer
-    return {f"mmlu_of_{count}": right}
+    model.config._attn_implementation = "padded"
+    questions = []
+    for file in sorted(data_dir.glob("mmlu/test/*.csv")):
+        subject = file.stem.removesuffix("_test").replace("_", " ")
+        for question, *options, answer in csv.reader(io.StringIO(file.read_text(encoding="utf-8"))):
+            listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCD", options, strict=True))
+            opening = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
+            questions.append((tokenizer(f"{opening}{question.strip()}\n{listed}Answer:").input_ids, answer))
+    asked = random.Random(0).sample([each for each in questions if len(each[0]) <= LONGEST_QUESTION], count)
+    asked.sort(key=lambda each: len(each[0]))  # So that a batch needs little padding.
+    letters = [tokenizer(f" {letter}", add_special_tokens=False).input_ids[-1] for letter in "ABCD"]
+    marks = ""
+    for start in range(0, count, QUESTIONS_AT_ONCE):
+        prompts, answers = zip(*asked[start : start + QUESTIONS_AT_ONCE], strict=True)
+        ends, places = torch.tensor([len(ids) - 1 for ids in prompts]).unique(return_inverse=True)
+        ids = pad_sequence([torch.tensor(ids) for ids in prompts], batch_first=True)
+        logits = model(ids, use_cache=False, logits_to_keep=ends).logits[range(len(ids)), places]
+        chosen = ["ABCD"[n] for n in logits[:, letters].argmax(-1)]
+        marks += "".join(str(int(ours == right)) for ours, right in zip(chosen, answers, strict=True))
+    return {f"mmlu_of_{count}": marks.count("1"), "mmlu_marks": marks}
 
 
 def web_text(data_dir: Path, documents: int) -> str:

@@ -64,6 +64,11 @@ class Manifest(BaseModel):
         return self
 
     @property
+    def is_fitted(self) -> bool:
+        conversions = [stage for stage in self.stages if stage.command == "convert"]
+        return bool(conversions) and conversions[-1].settings.get("method") == "fit"
+
+    @property
     def lineage(self) -> str:
         """A name that a conversion shares with everything made from it."""
         digest = hashlib.sha256(self.stages[0].model_dump_json(include={"settings", "data"}).encode()).hexdigest()

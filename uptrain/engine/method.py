@@ -8,8 +8,7 @@ from uptrain.settings import Weights
 
 @dataclass(frozen=True)
 class Method:
-    weights: Weights | Literal["adapters"]
-    """`adapters` is LoRA on the attention alone, which is all that a closed form needs."""
+    weights: Weights
     lora_rank: int = 64
     learning_rate: float | None = None
     """The peak. By default it follows the size of the weights and of the batch."""
@@ -28,3 +27,16 @@ class Method:
     save_every: int = 200
     target_kl: float | None = None
     seed: int = 0
+
+
+# For a student that is close to its teacher already. docs/fit.md has the comparisons that chose these. The rate is near
+# the best for SmolLM2-135M at a KL of 0.1 and of 0.75.
+REFINING = Method(
+    weights="adapters",
+    learning_rate=0.02,
+    follows_loss=True,
+    momentum=0.7,
+    largest_gradient=0.01,  # Gradients are far larger, so that each step has the same say.
+    layer_weight=10.0,
+    streams=True,
+)

@@ -31,7 +31,9 @@ class Schedule:
             _LARGEST_DEFAULT_BATCH, max(_SMALLEST_DEFAULT_BATCH, 2 ** int(math.log2(4 * math.sqrt(settings.budget))))
         )
         batch = settings.batch_tokens or usual_batch
-        for_prose = min(batch, max(256, min(512, batch // 4), batch // 8))
+        # Adapters go on from a fit, on windows as long as its own.
+        shortest = 512 if settings.weights == "adapters" and not settings.batch_tokens else 256
+        for_prose = min(batch, max(shortest, min(512, batch // 4), batch // 8))
         room = settings.batch_tokens or max(batch, settings.budget // _FEWEST_STEPS_FOR_CHATS)
         for_chats = min(2 ** (chat_tokens - 1).bit_length(), 2 ** int(math.log2(room))) if chat_tokens else 0
         seq_len = settings.seq_len or min(context, LONGEST_DEFAULT_SEQUENCE, max(for_prose, for_chats))

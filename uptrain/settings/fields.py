@@ -19,9 +19,9 @@ def as_list(value: object) -> object:
     return [part.strip() for part in str(value).split(",") if part.strip()] if isinstance(value, str | int) else value
 
 
-def _known_card(name: str) -> str:
+def known_card(name: str, otherwise: str = "") -> str:
     if name.lower() not in CARDS:
-        raise ValueError(f"choose from {', '.join(CARDS)}")
+        raise ValueError(f"choose from {', '.join(CARDS)}{otherwise}")
     return name.lower()
 
 
@@ -35,11 +35,11 @@ Share = Annotated[float, BeforeValidator(parse_share), Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Name = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
-CardName = Annotated[str, AfterValidator(_known_card)]
+CardName = Annotated[str, AfterValidator(known_card)]
 Effort = Literal["quick", "default", "thorough"]
 Server = Literal["transformers", "vllm", "sglang", "llama.cpp"]
 SERVERS: tuple[Server, ...] = get_args(Server)
-Weights = Literal["all", "blocks", "attention", "lora"]
+Weights = Literal["all", "blocks", "attention", "lora", "adapters"]
 Length = Annotated[SequenceTokens, Field(ge=16)]
 Lengths = Annotated[list[Length], BeforeValidator(as_list), Field(min_length=1)]
 

@@ -1,24 +1,13 @@
 """The settings of `plan` and `export`."""
 
+from functools import partial
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from uptrain.settings.fields import (
-    Count,
-    Folder,
-    Items,
-    Length,
-    Name,
-    Settings,
-)
-from uptrain.settings.gpus import CARDS
+from uptrain.settings.fields import Count, Folder, Items, Length, Name, Settings, known_card
 
-
-def _known_card(name: str) -> str:
-    if name.lower() not in CARDS:
-        raise ValueError(f"choose from {', '.join(CARDS)}, or give --gpu-memory and --gpu-bandwidth")
-    return name.lower()
+_known_card = partial(known_card, otherwise=", or give --gpu-memory and --gpu-bandwidth")
 
 
 class PlanSettings(Settings):

@@ -28,6 +28,8 @@ Precision = Literal["auto", "bfloat16", "float32"]
 LONGEST_DEFAULT_SEQUENCE = 2048
 # Attention makes a long step slow, and it may leave processes idle.
 STEPS_PER_LONG_STEP = 16
+# In small batches, whole weights gain more noise than a fitted model has left to learn. Where that ends is a guess.
+_MOST_FOR_ADAPTERS = 10_000_000
 
 
 def _as_mixture(value: object) -> object:
@@ -54,13 +56,13 @@ class TrainSettings(Tracked):
     assistant_only: bool = False
     """In chats, take the loss on the assistant's turns alone. Plain text and drills are trained on in full."""
     weights: Weights | None = None
-    """What trains: all, blocks (all but the embeddings), attention or lora (default: blocks, or all with ce)."""
+    """all, blocks, attention, lora, adapters (default: all with ce, adapters to 10M tokens after a fit, or blocks)."""
     drills: Annotated[float, BeforeValidator(parse_share), Field(ge=0, le=0.9)] | None = None
     """With distill, the share of sequences that are drills for skills (default: half, and less past 4M tokens)."""
     context: Length | None = None
     """The longest distance to train, by jumps in positions and some long sequences (default: the conversion's)."""
     lora_rank: Width = 64
-    """With --weights lora, the adapters' rank. K and V train in full."""
+    """With --weights lora or adapters, the rank of the change to each matrix."""
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
     seq_len: Annotated[SequenceTokens, Field(ge=2)] | None = None
@@ -94,9 +96,22 @@ class TrainSettings(Tracked):
             raise ValueError("--target-kl needs --loss distill, which measures the divergence")
         if self.drills and self.loss != "distill":
             raise ValueError("--drills needs --loss distill, in which the source gives the answers")
-        if "lora_rank" in self.model_fields_set and self.weights != "lora":
-            raise ValueError("--lora-rank needs --weights lora")
+        if self.weights == "adapters" and self.loss != "distill":
+            raise ValueError("--weights adapters needs --loss distill. With ce, use lora")
+        if "lora_rank" in self.model_fields_set and not self.has_low_rank:
+            raise ValueError("--lora-rank needs --weights lora or adapters")
         return self
+
+    def after_a_fit(self) -> Self:
+        """With the default for a fitted model. A rate that was given is meant for whole weights."""
+        is_open = self.loss == "distill" and not (self.weights or self.learning_rate)
+        return (
+            self.model_copy(update={"weights": "adapters"}) if is_open and self.budget <= _MOST_FOR_ADAPTERS else self
+        )
+
+    @property
+    def has_low_rank(self) -> bool:
+        return self.weights in ("lora", "adapters")
 
     @property
     def trained_weights(self) -> Weights:

@@ -42,6 +42,8 @@ _PARTS_ON_DISK = 4
 EXERCISES = "exercises"
 # Writing is several times slower than training, so a long run goes through these again.
 _MOST_EXERCISE_TOKENS = 2**17
+# Added to the seed, or the exercises would open just as those did that the model was fitted on.
+_UNLIKE_A_FITS = 2**32
 
 
 class Corpus:
@@ -199,9 +201,8 @@ def write_corpus(
         most = _MOST_EXERCISE_TOKENS // schedule.seq_len
         if source and curriculum and (kinds := curriculum.exercises(sum(counts), most)):
             with BlockwiseModel(hosted(source), best_device()).whole() as writer:
-                write_store(
-                    staging / EXERCISES, write_exercises(writer, tokenizer, kinds, schedule.seq_len, seed, staging)
-                )
+                written = write_exercises(writer, tokenizer, kinds, schedule.seq_len, seed + _UNLIKE_A_FITS, staging)
+                write_store(staging / EXERCISES, written)
 
 
 def _for_each_source(readings: Sequence[Reading], mixture: Mixture) -> Sequence[Reading]:

@@ -52,7 +52,7 @@ from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
 from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, write_corpus
 from uptrain.training.drilling import reach_of_drills, share_of_drills, with_long_steps
-from uptrain.training.setup import trainer_for
+from uptrain.training.setup import method_of, trainer_for
 from uptrain.training.stores import Stores
 from uptrain.training.survey import Survey, readings_in, surveyed
 from uptrain.training.together import by_main
@@ -141,6 +141,8 @@ class _Job:
         if not checked:
             by_main(launch, partial(_check_text, settings, config))
         begun = by_main(launch, self._record_of_begun_run)
+        if self.earlier and self.earlier.is_fitted and (begun or {}).get("weights") in (None, "adapters"):
+            self.settings = settings = settings.after_a_fit()
         survey = begun.get("survey") if begun else by_main(launch, self._survey)
         self.readings = readings_in(survey, self.mixture)
         self.schedule = Schedule.of(settings, context_of(config), max(each.chat_tokens for each in self.readings))
@@ -157,7 +159,7 @@ class _Job:
             "survey": survey,
             "assistant_only": settings.assistant_only or None,
             "weights": settings.trained_weights,
-            "lora_rank": settings.lora_rank if settings.weights == "lora" else None,
+            "lora_rank": settings.lora_rank if settings.has_low_rank else None,
             "drills": drills,
             "context": reach if drills else None,
             **settings.model_dump(include={"loss", "learning_rate", "target_kl", "seed"}),
@@ -185,7 +187,10 @@ class _Job:
             if self.launch.is_main:  # Before the models are loaded, since it may find that the hub is away.
                 streaming.enter_context(corpus.streaming(self.tokenizer, self.settings.assistant_only))
             teacher = hosted(self.source) if self.source and self.settings.loss == "distill" else None
-            trainer = trainer_for(self.settings, self.student, teacher, corpus, bool(self.curriculum), self.launch)
+            method = method_of(
+                self.settings, self.student.config, bool(self.curriculum), self._is_taught_by_its_source()
+            )
+            trainer = trainer_for(self.settings, method, self.student, teacher, corpus, self.launch)
             if not self.launch.is_main:
                 Loop(trainer, self.work, lambda metrics: None, has_text=corpus.is_ready).run()
                 deque(trained_tensors(trainer.pair.student, self.student) if self.launch.mesh else [], maxlen=0)
@@ -202,6 +207,11 @@ class _Job:
             elif target := self.settings.target_kl:
                 log.warning("The budget ran out before the held-out KL fell to %g with no first token lost.", target)
             return self._export(trainer, corpus, _results(metrics))
+
+    def _is_taught_by_its_source(self) -> bool:
+        if not (self.earlier and self.source):
+            return False
+        return not self.settings.teacher or self.earlier.source.fingerprint == self.source.fingerprint
 
     def _record_of_begun_run(self) -> dict[str, Any] | None:
         """What the steps that are saved, or the result that is written, were made with."""

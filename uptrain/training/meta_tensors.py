@@ -79,6 +79,8 @@ class MetaTensors(TorchDispatchMode):
                 return operation(*args, **kwargs or {})
         if operation is torch.ops.aten.equal.default:
             return False
+        if operation is torch.ops.aten._local_scalar_dense.default:  # Learning rates are read from the weights' sizes.
+            return 1.0
         result = operation(*args, **kwargs or {})
         # Its weak references would stop `Module.to`, which peft calls, from swapping a weight.
         self.fake.fake_tensor_converter.tensor_memo.clear()

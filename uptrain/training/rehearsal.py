@@ -192,8 +192,8 @@ def _first_step(
     meta, text = MetaTensors(), _LongDocuments(schedule)
     source = meta.checkpoint(teacher) if teacher else None
     converted = meta.checkpoint(student, source)
-    # The usual rate would be read from the weights' values.
-    method = replace(method_of(settings, converted.config, has_drills=False), learning_rate=1.0, compile=False)
+    method = method_of(settings, converted.config, has_drills=False, has_own_source=not settings.teacher)
+    method = replace(method, compile=False, streams=False)
     batch = text.batch(range(schedule.most_sequences(launch.processes, method.micro_batch_tokens)))
     with meta.active():
         trainer = Trainer(converted, source, text, method, dtype, launch)

@@ -1,7 +1,7 @@
 """From `train`'s settings to the engine's."""
 
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 from transformers import PreTrainedConfig
@@ -10,7 +10,8 @@ from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.checkpoint.origin import find_source
 from uptrain.checkpoint.reader import Checkpoint, hosted, open_checkpoint
-from uptrain.engine.method import Method
+from uptrain.checkpoint.servers import has_two_rope_regimes
+from uptrain.engine.method import REFINING, Method
 from uptrain.engine.precision import compute_dtype, require_bfloat16
 from uptrain.engine.trainer import Trainer
 from uptrain.errors import UserError
@@ -23,10 +24,10 @@ from uptrain.training.corpus import Corpus
 
 def trainer_for(
     settings: TrainSettings,
+    method: Method,
     student: Checkpoint,
     teacher: Checkpoint | None,
     corpus: Corpus,
-    has_drills: bool,
     launch: Launch,
 ) -> Trainer:
     if settings.precision == "bfloat16":
@@ -36,26 +37,27 @@ def trainer_for(
         dtype = compute_dtype(sources, corpus.held_out[0].token_ids, launch)
     else:
         dtype = getattr(torch, settings.precision)
-    trainer = Trainer(student, teacher, corpus, method_of(settings, student.config, has_drills), dtype, launch)
+    trainer = Trainer(student, teacher, corpus, method, dtype, launch)
     log.info("%s", trainer)
     if (schedule := corpus.schedule).joined:
         log.info(
             "Every %dth step has sequences of %s tokens. They reach at most --context and --batch-tokens.",
             *(STEPS_PER_LONG_STEP, f"{schedule.joined * schedule.seq_len:,}"),
         )
-    if settings.context and not has_drills:
+    if settings.context and not method.guards_first_tokens:
         log.warning("Without drills, --context has no effect. Only --seq-len then sets how far training reaches.")
     if (idle := launch.processes - corpus.schedule.sequences_per_step) > 0:
         log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)
     return trainer
 
 
-def method_of(settings: TrainSettings, config: PreTrainedConfig, has_drills: bool) -> Method:
-    same = settings.model_dump(include={field.name for field in fields(Method)} - {"weights"})
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("short_factor") != rope.get("long_factor"):
+def method_of(settings: TrainSettings, config: PreTrainedConfig, has_drills: bool, has_own_source: bool) -> Method:
+    """Another teacher's hidden states mean nothing to the student."""
+    usual = REFINING if settings.weights == "adapters" else Method(settings.trained_weights)
+    same = settings.model_dump(include={field.name for field in fields(Method)}, exclude_none=True)
+    if has_two_rope_regimes(getattr(config, "rope_parameters", None)):
         same["micro_batch_tokens"] = 1  # One sequence, since a call's furthest position picks the frequencies for all.
-    return Method(settings.trained_weights, guards_first_tokens=has_drills, **same)
+    return replace(usual, guards_first_tokens=has_drills, layer_weight=usual.layer_weight * has_own_source, **same)
 
 
 def _source_of(student: Checkpoint, settings: TrainSettings) -> Iterator[Checkpoint]:

@@ -17,7 +17,7 @@ from uptrain.convert.fit.encoder_decoder import solve_encoder_decoder
 from uptrain.convert.fit.text import FitText
 from uptrain.engine.first_tokens import warn_of_lost_first_tokens
 from uptrain.engine.loop import Diverged, Loop
-from uptrain.engine.method import Method
+from uptrain.engine.method import REFINING
 from uptrain.engine.precision import compute_dtype
 from uptrain.engine.trainer import Trainer
 from uptrain.engine.weights import trained_tensors
@@ -30,19 +30,8 @@ from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings
 from uptrain.targets.converter import Converter
 
-# docs/fit.md has the comparisons that chose these. The rate is near the best for SmolLM2-135M at a KL of 0.1 and 0.75.
-METHOD = Method(
-    weights="adapters",
-    learning_rate=0.02,
-    follows_loss=True,
-    momentum=0.7,
-    largest_gradient=0.01,  # Gradients are far larger, so that each window has the same say.
-    layer_weight=10.0,
-    guards_first_tokens=True,
-    streams=True,
-    save_every=8,
-    target_kl=1e-4,  # Nothing was dropped.
-)
+# At that KL nothing was dropped.
+METHOD = replace(REFINING, guards_first_tokens=True, save_every=8, target_kl=1e-4)
 _COST_OF_LOST_TOKENS = 1.25
 
 
