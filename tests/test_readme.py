@@ -31,8 +31,8 @@ def test_the_commands_run_in_order(corpus, data_dir):
 def test_the_results_page_has_the_recorded_figures(monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "scripts/measure")
     page = (tiny.ROOT / "docs/results.md").read_text(encoding="utf-8")
-    recorded = json.loads((tiny.ROOT / "eval/results/recipes.json").read_text())
-    assert "| Perplexity |" in page and import_module("draw_results").with_tables(page, recorded) == page
+    recorded = json.loads((tiny.ROOT / "eval/results/fit.json").read_text())
+    assert "<!-- table -->\n| Model |" in page and import_module("draw_results").with_table(page, recorded) == page
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -16,7 +16,6 @@ CURVES = {
     "first, ce": [f"first: {SHORT_CE}"],
     "mean, ce": [f"mean: {SHORT_CE}", "mean: --loss ce --tokens 400k --learning-rate 1.6e-5"],
     "mean, distill": ["mean: --tokens 32k --learning-rate 8e-6"],
-    "fit, distill": ["fit: --tokens 40k", "fit: --tokens 1M"],
 }
 
 

@@ -1,76 +1,88 @@
-"""Rewrite the tables of docs/results.md, and its chart, from what scripts/measure/measure_recipe.py recorded."""
+"""Rewrite the main table of docs/results.md, and its chart, from what scripts/measure/measure_fit.py recorded."""
 
 import json
 import re
+import statistics
 from functools import partial
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import PercentFormatter
 from measuring import RESULTS, ROOT
 
 from uptrain.report.drawing import COLOURS, svg_of
-from uptrain.report.summary import title_of
 
 DOCS = ROOT / "docs"
-FLAGSHIP = "smollm2-1.7b-cpu"
-# A table stands between a comment that names its recipe and one that says "end".
-TABLE = re.compile(r"<!-- recipe: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
+OWNER, FLAGSHIP = "HuggingFaceTB/", "SmolLM2-1.7B"
+# Each model's rows, with their shares of its cache. The original comes first.
+ROWS = {
+    FLAGSHIP: {
+        "": "100%",
+        "--cache 50%": "50%",
+        "--cache 25%": "25%",
+        "--cache 25%, then 32k tokens": "25%",
+        "--groups 8 --widen 4": "25%",
+        "--latent 512 --rope-dim 64 --server vllm": "14%",
+    },
+    "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
+    "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--cache 50%, then 150k tokens": "50%", "--groups 1": "33%"},
+}
+COLUMNS = {
+    "WikiText-2": ("wikitext", ".2f"),
+    "Web at 4,096": ("long_web", ".1f"),
+    "Recall, of 20": ("recalled_of_20", "d"),
+    "GSM8K loss": ("gsm8k_loss", ".3f"),
+    "HumanEval loss": ("humaneval_loss", ".3f"),
+}
+TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
 
 
-def score_in_words(task: str, score: dict[str, Any] | None) -> str:
-    if score is None:
-        return "left out"
-    value, (low, high) = score["value"], score["interval"]
-    if "total" in score:
-        return f"{round(value * score['count'])} of {score['count']} ({low:.0%}–{high:.0%})"
-    style = ".2f" if task == "kl" else ",.1f" if value < 1000 else ",.0f"
-    return f"{value:{style}} ({low:{style}}–{high:{style}})" if value else "0"
+def run_of(runs: dict[str, Run], model: str, options: str = "") -> Run:
+    return runs.get(f"{OWNER}{model} {options}".strip(), {})
 
 
-def speed_in_words(timed: dict[str, float] | None) -> str:
-    if timed is None:
+def mmlu_in_words(run: Run, original: Run) -> str:
+    """The share of the original's score that is kept has a 95% interval, paired by question."""
+    if "mmlu_marks" not in run:
         return ""
-    before, after = timed["original_tokens_per_second"], timed["tokens_per_second"]
-    style = ".2f" if before < 10 else ".1f"
-    return f"{before:{style}} → {after:{style}} ({after / before:.2f}×)"
+    ours, theirs = ([int(mark) for mark in each["mmlu_marks"]] for each in (run, original))
+    margin = 1.96 * statistics.stdev(a - b for a, b in zip(ours, theirs, strict=True)) * len(ours) ** 0.5
+    kept = f" ({sum(ours) / sum(theirs):.0%} ± {100 * margin / sum(theirs):.0f})"
+    return f"{statistics.mean(ours):.1%}" + kept * (run is not original)
 
 
-def table(run: Run) -> str:
-    models, minutes = run["models"].values(), {name: step["minutes"] for name, step in run["steps"].items()}
-    rows = {
-        "KV bytes per token": [f"{model['kv_bytes_per_token']:,}" for model in models],
-        "Parameters": [f"{model['parameters'] / 1e6:,.0f}M" for model in models],
-    }
-    for task in run["models"]["original"]["scores"]:
-        rows[title_of(task)] = [score_in_words(task, model["scores"].get(task)) for model in models]
-    if timed := run["models"]["fitted"].get("decoding"):
-        title = f"Decode tokens/s, {timed['batch']} × {timed['context']:,}"
-        rows[title] = [speed_in_words(model.get("decoding")) for model in models]
-    rows["Minutes to make"] = ["", *(f"{minutes[name]:.1f}" for name in ("pooled", "fitted", "uptrained"))]
-    lines = [["", *run["models"]], ["---"] * (1 + len(models)), *([title, *cells] for title, cells in rows.items())]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + f"\n\nOn {run['hardware']}."
+def with_table(page: str, runs: dict[str, Run]) -> str:
+    header = ["Model", "Options", "Cache", *COLUMNS, "MMLU (kept)"]
+    lines = [header, ["---"] * len(header)]
+    for model, rows in ROWS.items():
+        for number, (options, cache) in enumerate(rows.items()):
+            run, name = run_of(runs, model, options), re.sub(r"^[^,]+", r"`\g<0>`", options) or "original"
+            scores = [format(run[key], style) if key in run else "" for key, style in COLUMNS.values()]
+            lines.append([model * (not number), name, cache, *scores, mmlu_in_words(run, run_of(runs, model))])
+    return TABLE.sub(lambda _: "\n".join(f"| {' | '.join(cells)} |" for cells in lines), page)
 
 
-def with_tables(page: str, runs: dict[str, Run]) -> str:
-    return TABLE.sub(lambda found: f"<!-- recipe: {found[1]} -->\n{table(runs[found[1]])}\n<!-- end -->", page)
-
-
-def draw(run: Run, axes: Axes) -> None:
-    labels = [f"{label}\n{model['kv_bytes_per_token'] // 1024} KiB a token" for label, model in run["models"].items()]
-    values = [model["scores"]["perplexity"]["value"] for model in run["models"].values()]
-    bars = axes.barh(labels, values, color=COLOURS, log=True, zorder=2)
-    axes.bar_label(bars, fmt=lambda value: f"{value:,.{int(value < 1000)}f}", padding=4)
-    axes.set(title="SmolLM2-1.7B with a quarter of its KV cache", xlim=(1, 20 * max(values)))
-    axes.set_xlabel("WikiText-2 perplexity (log scale, lower is better)")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+def draw(runs: dict[str, Run], axes: Axes) -> None:
+    original, (_, *options) = run_of(runs, FLAGSHIP), ROWS[FLAGSHIP]
+    drawn = {name: run for name in options if "mmlu_of_1000" in (run := run_of(runs, FLAGSHIP, name))}
+    powers = {"MMLU": ("mmlu_of_1000", 1), "Recall": ("recalled_of_20", 1), "Perplexity, inverted": ("wikitext", -1)}
+    places = np.arange(len(drawn))
+    for offset, (label, (key, power)) in enumerate(powers.items()):
+        kept = [(run[key] / original[key]) ** power for run in drawn.values()]
+        bars = axes.barh(places + (offset - 1) / 4, kept, 1 / 4, color=COLOURS[offset], label=label, zorder=2)
+        axes.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=8)
+    axes.set_yticks(places, [f"{ROWS[FLAGSHIP][name]} of the cache\n{name.split(' --server')[0]}" for name in drawn])
+    axes.set(title=f"{FLAGSHIP}: shares of the original's scores", xlim=(0, 1.1))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.grid(False)
     axes.invert_yaxis()
+    axes.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.4, -0.08))
 
 
 if __name__ == "__main__":
-    recorded, results = json.loads((RESULTS / "recipes.json").read_text()), DOCS / "results.md"
-    results.write_text(with_tables(results.read_text(encoding="utf-8"), recorded), encoding="utf-8")
-    (DOCS / "results.svg").write_bytes(svg_of(partial(draw, recorded[FLAGSHIP]), inches=(7, 2.7)))
+    recorded, results = json.loads((RESULTS / "fit.json").read_text()), DOCS / "results.md"
+    results.write_text(with_table(results.read_text(encoding="utf-8"), recorded), encoding="utf-8")
+    (DOCS / "results.svg").write_bytes(svg_of(partial(draw, recorded), inches=(7, 4)))

@@ -11,16 +11,17 @@ from quality import lettered_choices, quality, quality_at
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="Keep the checkpoint here.")
+    parser.add_argument("--out", type=Path, help="Keep the checkpoints here.")
+    parser.add_argument("--tokens", help="Then uptrain it on this budget, and score that too.")
     parser.add_argument("--length", type=int, help="Score one text of this many tokens too.")
     parser.add_argument("--mmlu", type=int, help="Ask this many of MMLU's questions too.")
     parser.add_argument("data_dir", type=Path, help="Holds corpus/, wikitext2/, gsm8k/ and humaneval/.")
     parser.add_argument("model")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="For uptrain convert.")
     arguments = parser.parse_args()
-    key = " ".join([arguments.model, *arguments.options])
+    key, corpus = " ".join([arguments.model, *arguments.options]), arguments.data_dir / "corpus"
 
-    def scores(model: str | Path) -> dict[str, float]:
+    def scores(model: str | Path) -> dict[str, float | str]:
         found = quality(model, arguments.data_dir, "test")
         found |= quality_at(arguments.length, model, arguments.data_dir) if arguments.length else {}
         return found | (lettered_choices(model, arguments.data_dir, arguments.mmlu) if arguments.mmlu else {})
@@ -29,10 +30,12 @@ def main() -> None:
         record("fit", key, scores(arguments.model))
         return
     with tempfile.TemporaryDirectory() as scratch:
-        out = arguments.out or Path(scratch, "fitted")
-        places = ["--calibration", arguments.data_dir / "corpus", "--out", out]
-        usage = run_uptrain("convert", arguments.model, *arguments.options, *places)
-        record("fit", key, scores(out) | asdict(usage))
+        fitted, trained = (Path(arguments.out or scratch, name) for name in ("fitted", "uptrained"))
+        usage = run_uptrain("convert", arguments.model, *arguments.options, "--calibration", corpus, "--out", fitted)
+        record("fit", key, scores(fitted) | asdict(usage))
+        if tokens := arguments.tokens:
+            usage = run_uptrain("train", "--model", fitted, "--data", corpus, "--tokens", tokens, "--out", trained)
+            record("fit", f"{key}, then {tokens} tokens", scores(trained) | asdict(usage))
 
 
 if __name__ == "__main__":

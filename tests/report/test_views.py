@@ -58,7 +58,7 @@ def test_a_whole_run_reaches_the_page_wandb_and_the_model_card(source, corpus, t
     assert table("training_table") == [*original, *(["uptrained", *point] for point in curve)]
     assert dict(row[:2] for row in table("findings")).items() >= findings.items()
     assert [row[:3] for row in table("making")][1:] == [
-        ["uptrained", "Uptrained with --weights blocks, by distillation", "1.02k"]
+        ["uptrained", "Uptrained with --weights adapters, by distillation", "1.02k"]
     ]
     assert table("making")[0][:2] == ["converted", "Converted with --groups 2, by a fit"]
     planned = plan(PlanSettings(model=source)).options

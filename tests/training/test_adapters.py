@@ -56,6 +56,7 @@ def test_another_teachers_hidden_states_are_not_imposed(fitted, corpus):
     other = tiny.save(tiny.model(seed=1, hidden_size=64), Path("other"))
     out = run(fitted, corpus, learning_rate=None, teacher=other, tokens=256)
     assert weights_of(out) == "adapters" and not column(out, "layer_1_error")
+    assert not column(run(out, corpus, "again", learning_rate=None, tokens=128), "layer_1_error")
 
 
 def test_a_dry_run_counts_only_the_adapters(fitted):

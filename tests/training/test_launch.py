@@ -81,7 +81,7 @@ import os, sys
 from torch import distributed
 from uptrain.cli import main
 from uptrain.engine import first_tokens
-first_tokens._SINK_SIZE_OVER_USUAL, first_tokens._SHAKY = 0, 0.02
+first_tokens._SINK_SIZE_OVER_USUAL, first_tokens._SHAKY, first_tokens._LOST = 0, 0.02, 9
 real, between_copies = distributed.all_reduce, []
 def all_reduce(tensor, *arguments, **options):
     between_copies.extend(filter(None, [options.get("group")]))
@@ -104,7 +104,7 @@ def test_two_copies_of_two_shards_give_the_losses_of_one_and_exchange_once_a_ste
     # Each block and the rest of the model exchange once for a step's batches. The guard reaches one or two blocks.
     (exchanges,) = set(map(int, re.findall(r"(\d+) exchanges between copies", output)))
     assert steps * (tiny.LAYERS + 1) < exchanges <= 2 * steps * (tiny.LAYERS + 1)
-    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02)):
+    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02), ("_LOST", 9)):
         monkeypatch.setattr(f"uptrain.engine.first_tokens.{name}", value)
     assert_same_course(Path("out"), alone(*options), rounding=1e-4)
 

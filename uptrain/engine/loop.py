@@ -89,7 +89,12 @@ class Loop:
             raise _diverged("loss", step)
         if self.skipped:
             log.warning("Step %d was skipped, because its loss or gradient is not finite.", step)
-        return self._recorded(step, metrics | (self._validate(step) if self.schedule.validates_after(step) else {}))
+        metrics |= self._validate(step) if self.schedule.validates_after(step) else {}
+        if step == self.schedule.steps and (lost := metrics.get("lost_first_tokens")):
+            log.info("Mending %d first tokens that don't become the attention sink.", lost)
+            self.trainer.mend_first_tokens()
+            metrics |= self._validate(step)
+        return self._recorded(step, metrics)
 
     def _validate(self, step: int) -> Metrics:
         metrics = self.trainer.validate(step)

@@ -26,6 +26,9 @@ from uptrain.report.metrics import Metrics
 from uptrain.runtime.hardware import tf32_products
 from uptrain.runtime.launch import Launch
 
+# Few and gentle, since all are on one batch. They have not been tuned.
+_MOST_MENDING_STEPS, _MENDING_SHARE_OF_PEAK = 12, 0.1
+
 
 class Trainer:
     def __init__(
@@ -78,7 +81,7 @@ class Trainer:
         tensors |= {"root_of_kl": self._root_of_kl} if self.method.follows_loss else {}
         return tensors | (self.first_tokens.state() if self.first_tokens else {})
 
-    def step(self, step: int) -> Metrics:
+    def step(self, step: int, share_of_peak: float | None = None) -> Metrics:
         """A step whose loss or gradient is not finite changes nothing, and has no loss in its metrics."""
         began, launch, schedule = time.perf_counter(), self.launch, self.schedule
         self.corpus.prepare(step)
@@ -97,7 +100,8 @@ class Trainer:
         norm = self.optimizer.clip()
         metrics: Metrics = {"skipped": 1}
         if math.isfinite(loss + norm):
-            learning_rate = self.optimizer.step(schedule.share_of_peak(step) * self._root_of_kl.item())
+            share = share_of_peak or schedule.share_of_peak(step)
+            learning_rate = self.optimizer.step(share * self._root_of_kl.item())
             metrics = {"loss": loss, "learning_rate": learning_rate, "gradient_norm": norm}
         self.optimizer.clear_gradients()
         launch.wait_for_all()  # And for the GPU, so that the time is the whole step's.
@@ -127,6 +131,13 @@ class Trainer:
             # Rounded, so that every machine and number of processes finds the same.
             self._root_of_kl.fill_(float(f"{min(1.0, abs(metrics['held_out_kl'])) ** 0.5:.1e}"))
         return metrics
+
+    def mend_first_tokens(self) -> None:
+        """The schedule ends at too low a rate for those that failed late, so its last step is taken again."""
+        for _ in range(_MOST_MENDING_STEPS):
+            self.step(self.schedule.steps - 1, _MENDING_SHARE_OF_PEAK)
+            if not (self.first_tokens and self.first_tokens.lost()):
+                return
 
     def _guard_first_tokens(self, step: int) -> None:
         """Before the step's batches. Under DDP, their exchange carries this gradient too.

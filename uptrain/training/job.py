@@ -72,7 +72,10 @@ class Training:
         before, after = (stage.results["held_out_perplexity"][when] for when in ("before", "after"))
         options = ("--tasks", "perplexity,kl", "--text", self.text, "--out", unused_beside(self.out, "eval"))
         command = command_line("eval", self.baseline, self.out, *options)
-        worse = " It got worse: train again with more --tokens or a lower --learning-rate." * (after > before)
+        weights = f"--weights {stage.settings['weights']}"
+        worse = f" It got worse: train again with more --tokens, or {weights} at a lower --learning-rate." * (
+            after > before
+        )
         return (
             f"{self.out} is trained on {stage.results['tokens']:,} tokens.\n"
             f"Held-out perplexity: {before:,.2f} -> {after:,.2f}.{worse}\nNext:\n  {command}"
@@ -143,6 +146,8 @@ class _Job:
         begun = by_main(launch, self._record_of_begun_run)
         if self.earlier and self.earlier.is_fitted and (begun or {}).get("weights") in (None, "adapters"):
             self.settings = settings = settings.after_a_fit()
+            if settings.learning_rate and not settings.weights and settings.loss == "distill":
+                log.warning("This --learning-rate is for whole blocks. For a rate of adapters, add --weights adapters.")
         survey = begun.get("survey") if begun else by_main(launch, self._survey)
         self.readings = readings_in(survey, self.mixture)
         self.schedule = Schedule.of(settings, context_of(config), max(each.chat_tokens for each in self.readings))
@@ -209,9 +214,13 @@ class _Job:
             return self._export(trainer, corpus, _results(metrics))
 
     def _is_taught_by_its_source(self) -> bool:
-        if not (self.earlier and self.source):
-            return False
-        return not self.settings.teacher or self.earlier.source.fingerprint == self.source.fingerprint
+        """The manifest's own `source` is the last teacher, whichever that was."""
+        converted = (
+            [each.settings.get("model") for each in self.earlier.stages if each.command == "convert"]
+            if self.earlier
+            else []
+        )
+        return self.source is not None and self.source.fingerprint in converted
 
     def _record_of_begun_run(self) -> dict[str, Any] | None:
         """What the steps that are saved, or the result that is written, were made with."""

@@ -79,7 +79,8 @@ class MetaTensors(TorchDispatchMode):
                 return operation(*args, **kwargs or {})
         if operation is torch.ops.aten.equal.default:
             return False
-        if operation is torch.ops.aten._local_scalar_dense.default:  # Learning rates are read from the weights' sizes.
+        # Learning rates are read from the weights' sizes.
+        if operation is torch.ops.aten._local_scalar_dense.default and inputs[0].is_floating_point():
             return 1.0
         result = operation(*args, **kwargs or {})
         # Its weak references would stop `Module.to`, which peft calls, from swapping a weight.

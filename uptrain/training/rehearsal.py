@@ -58,7 +58,7 @@ class Rehearsal:
     def shortfalls(self) -> list[str]:
         if self.state_bytes + self.step_bytes <= CARDS[self.gpu].usable_bytes:
             return []
-        cures = "Use more --gpus and --shards, a lower --micro-batch-tokens, or --weights attention or lora."
+        cures = "Use more --gpus and --shards, a lower --micro-batch-tokens, or --weights attention, lora or adapters."
         return [f"This run would not fit in memory. {cures}"]
 
     def __str__(self) -> str:
@@ -192,7 +192,7 @@ def _first_step(
     meta, text = MetaTensors(), _LongDocuments(schedule)
     source = meta.checkpoint(teacher) if teacher else None
     converted = meta.checkpoint(student, source)
-    method = method_of(settings, converted.config, has_drills=False, has_own_source=not settings.teacher)
+    method = method_of(settings, converted.config, has_drills=False, has_own_source=True)
     method = replace(method, compile=False, streams=False)
     batch = text.batch(range(schedule.most_sequences(launch.processes, method.micro_batch_tokens)))
     with meta.active():

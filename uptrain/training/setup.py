@@ -37,6 +37,8 @@ def trainer_for(
         dtype = compute_dtype(sources, corpus.held_out[0].token_ids, launch)
     else:
         dtype = getattr(torch, settings.precision)
+    # A GPU would spend a long run waiting for the disk, and reading from it can't be compiled.
+    method = replace(method, streams=method.streams and launch.device.type == "cpu" and not method.compile)
     trainer = Trainer(student, teacher, corpus, method, dtype, launch)
     log.info("%s", trainer)
     if (schedule := corpus.schedule).joined:
