@@ -11,7 +11,7 @@ from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
 
 from uptrain.errors import Terminated, UserError, one_line
-from uptrain.recipe import COMMANDS, DEFAULT_RECIPE, STAGES, Recipe, load_recipe
+from uptrain.recipe import COMMANDS, STAGES, Recipe, load_recipe
 from uptrain.settings import (
     BenchSettings,
     ConvertSettings,
@@ -23,6 +23,7 @@ from uptrain.settings import (
 )
 from uptrain.settings.numbers import parse_length
 from uptrain.settings.training import Cluster
+from uptrain.settings.yaml_files import DEFAULT_RECIPE, NO_RECIPE
 
 _GATE_FAILED = 3
 _REHEARSABLE = ("train", "run")
@@ -157,7 +158,8 @@ def _parser() -> argparse.ArgumentParser:
         commands[name].add_argument("--json", action="store_true", help="Print JSON instead of tables.")
     for command in commands.values():
         command.add_argument(
-            "--recipe", help=f"Read settings from a recipe (default: {DEFAULT_RECIPE}, if there is one)."
+            "--recipe",
+            help=f"Read settings from a recipe, or from {NO_RECIPE} (default: {DEFAULT_RECIPE}, if there is one).",
         )
     return parser
 

@@ -110,16 +110,20 @@ def dry_run(recipe: Recipe, command: str = "run", **flags: Any) -> Rehearsal | N
         is_named = "model" in flags or "model" in recipe.section("train")
         if is_named or is_occupied(Path(uptraining.model).expanduser()):
             earlier = read_manifest(locate(uptraining.model).folder)
-            uptraining = uptraining.after_a_fit() if earlier and earlier.is_fitted else uptraining
-            context = asked_context(uptraining, earlier)
-            return rehearse(uptraining.model_copy(update={"context": context}), cluster, *configs_of(uptraining))
+            uptraining = _after(uptraining, bool(earlier and earlier.is_fitted), asked_context(uptraining, earlier))
+            return rehearse(uptraining, cluster, *configs_of(uptraining))
         conversion = recipe.settings(ConvertSettings)
     source = read_config(locate(conversion.model))
     _, converter = chosen(conversion, hosted_config(source)[0])
     teacher = read_config(locate(uptraining.teacher)) if uptraining.teacher else source
-    uptraining = uptraining.after_a_fit() if conversion.method == "fit" else uptraining
-    uptraining = uptraining.model_copy(update={"context": uptraining.context or conversion.context})
+    uptraining = _after(uptraining, conversion.method == "fit", conversion.context)
     return rehearse(uptraining, cluster, converter.config(), teacher)
+
+
+def _after(uptraining: TrainSettings, is_fitted: bool, context: int | None) -> TrainSettings:
+    """With the defaults that a real run would take from its checkpoint's record."""
+    uptraining = uptraining.model_copy(update={"context": uptraining.context or context})
+    return uptraining.after_a_fit() if is_fitted else uptraining
 
 
 def _settings_of(recipe: Recipe, flags: dict[str, Any]) -> tuple[Recipe, ConvertSettings, TrainSettings, EvalSettings]:

@@ -20,7 +20,7 @@ from uptrain.settings import (
     TrainSettings,
 )
 from uptrain.settings.evaluation import SUITE_KEYS
-from uptrain.settings.yaml_files import find_yaml, read_yaml, shipped, without_blanks
+from uptrain.settings.yaml_files import DEFAULT_RECIPE, NO_RECIPE, find_yaml, read_yaml, shipped, without_blanks
 
 S = TypeVar("S", bound=Settings)
 
@@ -32,7 +32,6 @@ COMMANDS: dict[str, type[Settings]] = {
     "bench": BenchSettings,
     "export": ExportSettings,
 }
-DEFAULT_RECIPE = Path("uptrain.yaml")
 # The stages' folders under a recipe's `out`.
 OUTPUTS = {"sweep": "sweep", "convert": "converted", "train": "uptrained", "eval": "eval"}
 
@@ -115,7 +114,7 @@ def validated(schema: type[S], values: dict[str, Any], stage: str) -> S:
 
 def load_recipe(name: str | Path | None = None) -> Recipe:
     """A recipe file, or a shipped recipe by name. With neither, ./uptrain.yaml if there is one."""
-    if name is None and not DEFAULT_RECIPE.is_file():
+    if name == NO_RECIPE or (name is None and not DEFAULT_RECIPE.is_file()):
         return Recipe()
     path = find_yaml(str(name or DEFAULT_RECIPE), "recipe", shipped_recipes())
     content = read_yaml(path)

@@ -23,10 +23,11 @@ ROWS = {
         "--cache 25%": "25%",
         "--cache 25%, then 32k tokens": "25%",
         "--groups 8 --widen 4": "25%",
+        "--groups 8 --widen 2": "25%",
         "--latent 512 --rope-dim 64 --server vllm": "14%",
     },
     "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
-    "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--cache 50%, then 150k tokens": "50%", "--groups 1": "33%"},
+    "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
 }
 COLUMNS = {
     "WikiText-2": ("wikitext", ".2f"),

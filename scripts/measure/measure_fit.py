@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from measuring import record, run_uptrain
-from quality import lettered_choices, quality, quality_at
+from quality import LAYOUTS, lettered_choices, quality, quality_at
 
 
 def main() -> None:
@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--tokens", help="Then uptrain it on this budget, and score that too.")
     parser.add_argument("--length", type=int, help="Score one text of this many tokens too.")
     parser.add_argument("--mmlu", type=int, help="Ask this many of MMLU's questions too.")
+    parser.add_argument("--inline-mmlu", type=int, help="And this many in a layout that no drill has.")
     parser.add_argument("data_dir", type=Path, help="Holds corpus/, wikitext2/, gsm8k/ and humaneval/.")
     parser.add_argument("model")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="For uptrain convert.")
@@ -24,7 +25,10 @@ def main() -> None:
     def scores(model: str | Path) -> dict[str, float | str]:
         found = quality(model, arguments.data_dir, "test")
         found |= quality_at(arguments.length, model, arguments.data_dir) if arguments.length else {}
-        return found | (lettered_choices(model, arguments.data_dir, arguments.mmlu) if arguments.mmlu else {})
+        for layout in LAYOUTS:
+            if count := getattr(arguments, layout):
+                found |= lettered_choices(model, arguments.data_dir, count, layout)
+        return found
 
     if not arguments.options:
         record("fit", key, scores(arguments.model))

@@ -19,6 +19,15 @@ SOLUTIONS = 24
 # In tokens. The longer quarter of the questions would take as long as all the rest.
 LONGEST_QUESTION = 128
 QUESTIONS_AT_ONCE = 12
+# A prompt, one of its options, and what comes before the answer's letter. The second is like no drill.
+LAYOUTS = {
+    "mmlu": (
+        "The following are multiple choice questions (with answers) about {subject}.\n\n{question}\n{options}Answer:",
+        "{letter}. {option}\n",
+        " ",
+    ),
+    "inline_mmlu": ("Problem: {question}\nCandidates:{options}\nSolution: [", " [{letter}] {option};", ""),
+}
 KEYS = [
     "anchor",
     "barrel",
@@ -107,23 +116,24 @@ def quality_at(length: int, name: str | Path, data_dir: Path) -> dict[str, float
 
 
 @torch.no_grad()
-def lettered_choices(name: str | Path, data_dir: Path, count: int) -> dict[str, float | str]:
+def lettered_choices(name: str | Path, data_dir: Path, count: int, layout: str = "mmlu") -> dict[str, float | str]:
     """Zero-shot MMLU on a seeded sample of its shorter test questions, in the dtype of the weights.
 
     Which were right is recorded too, so that two models can be compared question by question.
     """
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     model.config._attn_implementation = "padded"
+    prompt, each_option, gap = LAYOUTS[layout]
     questions = []
     for file in sorted(data_dir.glob("mmlu/test/*.csv")):
         subject = file.stem.removesuffix("_test").replace("_", " ")
         for question, *options, answer in csv.reader(io.StringIO(file.read_text(encoding="utf-8"))):
-            listed = "".join(f"{letter}. {option}\n" for letter, option in zip("ABCD", options, strict=True))
-            opening = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
-            questions.append((tokenizer(f"{opening}{question.strip()}\n{listed}Answer:").input_ids, answer))
+            listed = "".join(each_option.format(letter=a, option=b) for a, b in zip("ABCD", options, strict=True))
+            text = prompt.format(subject=subject, question=question.strip(), options=listed)
+            questions.append((tokenizer(text).input_ids, answer))
     asked = random.Random(0).sample([each for each in questions if len(each[0]) <= LONGEST_QUESTION], count)
     asked.sort(key=lambda each: len(each[0]))  # So that a batch needs little padding.
-    letters = [tokenizer(f" {letter}", add_special_tokens=False).input_ids[-1] for letter in "ABCD"]
+    letters = [tokenizer(gap + letter, add_special_tokens=False).input_ids[-1] for letter in "ABCD"]
     marks = ""
     for start in range(0, count, QUESTIONS_AT_ONCE):
         prompts, answers = zip(*asked[start : start + QUESTIONS_AT_ONCE], strict=True)
@@ -132,7 +142,7 @@ def lettered_choices(name: str | Path, data_dir: Path, count: int) -> dict[str, 
         logits = model(ids, use_cache=False, logits_to_keep=ends).logits[range(len(ids)), places]
         chosen = ["ABCD"[n] for n in logits[:, letters].argmax(-1)]
         marks += "".join(str(int(ours == right)) for ours, right in zip(chosen, answers, strict=True))
-    return {f"mmlu_of_{count}": marks.count("1"), "mmlu_marks": marks}
+    return {f"{layout}_of_{count}": marks.count("1"), f"{layout}_marks": marks}
 
 
 def web_text(data_dir: Path, documents: int) -> str:

@@ -24,6 +24,7 @@ def calibrations(monkeypatch):
 
 
 def test_one_calibration_serves_every_shape_and_the_printed_command(source, corpus, calibrations, monkeypatch, capsys):
+    Path("uptrain.yaml").write_text("convert: {groups: 2, widen: 2, window: 16}\nsweep: {out: source-sweep}")
     assert (
         main(["sweep", str(source), "--cache", "50%,25%", "--calibration", str(corpus), "--round-others", "fp8"]) == 0
     )
@@ -40,6 +41,7 @@ def test_one_calibration_serves_every_shape_and_the_printed_command(source, corp
     command = shlex.split(next(line for line in printed.splitlines() if " convert " in line))
     arguments = command[command.index("convert") :]
     assert main([*arguments, "--out", "reused"]) == 0 and len(calibrations) == 1
+    assert arguments[-2:] == ["--recipe", "none"]
     monkeypatch.setenv("XDG_CACHE_HOME", "elsewhere")
     assert main([*arguments, "--out", "afresh"]) == 0 and len(calibrations) == 2
     torch.testing.assert_close(*(tiny.weights(Path(name)) for name in ("reused", "afresh")), atol=0, rtol=0)

@@ -9,6 +9,7 @@ import yaml
 
 from uptrain.errors import UserError, one_line
 
+DEFAULT_RECIPE, NO_RECIPE = Path("uptrain.yaml"), "none"
 MAX_CHARACTERS = 250_000
 _GUESSED_TYPES = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 

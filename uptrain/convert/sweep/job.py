@@ -29,6 +29,7 @@ from uptrain.runtime.progress import log
 from uptrain.settings import SweepSettings
 from uptrain.settings.gpus import CARDS
 from uptrain.settings.rounding import BITS, BLOCK, Rounding
+from uptrain.settings.yaml_files import DEFAULT_RECIPE, NO_RECIPE
 from uptrain.targets import Target
 from uptrain.targets.choice import candidates
 from uptrain.targets.converter import Converter
@@ -153,8 +154,9 @@ def _best(share: float, rows: list[Candidate]) -> Choice | None:
 
 
 def _command(settings: SweepSettings, choice: Choice) -> str:
-    """With every option that the calibration depends on."""
+    """With every option that the calibration depends on, and none of a recipe's, which may be for another shape."""
     given = settings.model_dump(include={"server", "context", "effort", "seed"}, exclude_defaults=True)
+    given |= {"recipe": NO_RECIPE} if DEFAULT_RECIPE.is_file() else {}
     flags = [part for key, value in given.items() for part in (f"--{key}", value)]
     return command_line(
         "convert", settings.model, *choice.options.split(), "--calibration", settings.calibration, *flags
