@@ -1,5 +1,5 @@
 # pythia-160m at a third of its cache.
-# Measured with release 0.1.0, with local text, on one core: 31 minutes to convert and uptrain, and 40 to score.
+# Estimated: an hour or two on a CPU.
 model: EleutherAI/pythia-160m
 convert: {groups: 4, widen: 2, calibration: "allenai/c4:en"}
 train: {data: "allenai/c4:en", tokens: 100k}

@@ -1,5 +1,5 @@
 # SmolLM2-1.7B without a GPU.
-# Measured with release 0.1.0, with local text, on 2 cores and 23 GB: 66 minutes to convert and uptrain, and an hour to score.
+# Estimated: an hour or two on a CPU.
 model: HuggingFaceTB/SmolLM2-1.7B
 convert: {groups: 8, widen: 2, calibration: "allenai/c4:en"}
 train: {data: "allenai/c4:en", tokens: 12k, weights: attention}

@@ -1,5 +1,5 @@
 # SmolLM2-1.7B at a quarter of its cache, beside rounded caches. docs/results.md has this shape's figures.
-# On 2 cores with bfloat16 instructions, about 20 minutes to convert and 20 to uptrain, and longer to score.
+# Estimated: an hour on a CPU with bfloat16 instructions, and longer to score.
 model: HuggingFaceTB/SmolLM2-1.7B
 convert: {cache: 25%, calibration: "allenai/c4:en"}
 train: {data: "allenai/c4:en", tokens: 32k}

@@ -94,8 +94,11 @@ def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
         return sweep(settings)
     if isinstance(settings, ConvertSettings):
         from uptrain.convert import convert
+        from uptrain.runtime.launch import leave_processes
 
-        return convert(settings)
+        conversion = convert(settings)
+        leave_processes()
+        return conversion
     if isinstance(settings, TrainSettings):
         from uptrain.training import train
 

@@ -104,10 +104,10 @@ def test_a_killed_conversion_resumes_to_the_same_weights(kind, source, corpus, h
     tiny.assert_same_weights(shaped(source, "out", calibration=corpus, **SHAPES[kind][1]), halved)
 
 
-@pytest.mark.parametrize("weights", ["all", "blocks", "attention", "lora"])
+@pytest.mark.parametrize("weights", ["all", "blocks", "attention", "lora", "adapters"])
 def test_training_lowers_the_divergence_and_stores_what_it_measured(weights, halved, source, corpus, monkeypatch):
     monkeypatch.setattr("uptrain.engine.precision.has_fast_bfloat16", lambda _: False)
-    trained = run(halved, corpus, weights=weights, learning_rate=2e-4)
+    trained = run(halved, corpus, weights=weights, learning_rate=None if weights == "adapters" else 2e-4)
     before, after = column(trained, "held_out_kl")
     assert after < before and tiny.weights(trained).keys() == tiny.weights(halved).keys()
     assert column(run(trained, corpus, "again", tokens=128), "held_out_kl")[0] == pytest.approx(after, rel=1e-4)

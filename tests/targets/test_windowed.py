@@ -5,6 +5,7 @@ import torch
 
 from tests import tiny
 from tests.conversions import fit_briefly, shaped
+from tests.training.runs import run
 from uptrain.checkpoint.attention import causal_attention
 from uptrain.checkpoint.config import Geometry
 from uptrain.checkpoint.manifest import read_manifest
@@ -12,6 +13,7 @@ from uptrain.checkpoint.servers import layers_added_by_vllm
 from uptrain.convert.fit import statistics
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.statistics import Attended, StatisticsSum
+from uptrain.engine.pair import Pair
 from uptrain.errors import UserError
 from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Attention, Projections, Statistics
 from uptrain.targets.solving.rotation import Rows, distance_edges
@@ -143,3 +145,10 @@ def test_a_context_adds_a_long_text_of_which_only_some_queries_are_scored(source
 @pytest.mark.parametrize(("windowed", "full", "added"), [(14, 10, 4), (12, 12, 0), (18, 6, 0), (15, 9, 0), (5, 19, 1)])
 def test_vllms_padding(windowed, full, added):
     assert layers_added_by_vllm(windowed, full) == added
+
+
+def test_training_measures_its_loss_beyond_the_window(source, corpus, monkeypatch):
+    fitted, seen, real = shaped(source, "fitted", window=24, calibration=corpus), [], Pair.totals
+    monkeypatch.setattr(Pair, "totals", lambda self, batch: (seen.append(batch), real(self, batch))[1])
+    run(fitted, corpus, tokens=128, seq_len=16)
+    assert max(batch.positions.diff().max() for batch in seen) > 24

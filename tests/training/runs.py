@@ -16,10 +16,10 @@ def run(model, data, out="out", **options):
 def interrupt(monkeypatch, at, *arguments, **options):
     real = Trainer.step
 
-    def step(self, number):
+    def step(self, number, *rest):
         if number == at:
             raise KeyboardInterrupt
-        return real(self, number)
+        return real(self, number, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "step", step)

@@ -122,3 +122,18 @@ def test_two_processes_guard_first_tokens_as_one_does(converted, corpus, tmp_pat
     assert after < min(before, column(run(converted, corpus, "unguarded"), "lost_first_tokens")[-1])
     norms = [torch.tensor(column(each, "gradient_norm")) for each in (alone, tmp_path / "two")]
     torch.testing.assert_close(*norms, rtol=launches.ROUNDING, atol=0)
+
+
+def test_lost_first_tokens_are_mended_at_the_end_and_a_crash_in_that_changes_nothing(converted, corpus, monkeypatch):
+    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02), ("_LOST", 0.05)):
+        monkeypatch.setattr(f"uptrain.engine.first_tokens.{name}", value)
+    options, real = {"tokens": 384, "save_every": 2}, Trainer.mend_first_tokens
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "mend_first_tokens", lambda self: None)
+        unmended = column(run(converted, corpus, "unmended", **options), "lost_first_tokens")[-1]
+        patch.setattr(Trainer, "mend_first_tokens", lambda self: (real(self), full_disk()))
+        with pytest.raises(OSError, match="No space"):
+            run(converted, corpus, **options)
+    straight = run(converted, corpus, "straight", **options)
+    assert column(straight, "lost_first_tokens")[-1] < unmended
+    tiny.assert_same_weights(run(converted, corpus, **options), straight)

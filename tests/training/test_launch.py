@@ -160,3 +160,18 @@ def test_schemes_that_would_be_ignored_are_refused(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match="not supported"):
         join_processes()
+
+
+CONVERTING_FIRST = """
+import sys
+from uptrain.convert import convert
+from uptrain.settings import ConvertSettings, TrainSettings
+from uptrain.training import train
+convert(ConvertSettings(model=sys.argv[1], groups=1, out="pooled"))
+print(train(TrainSettings(model="pooled", data=sys.argv[2], tokens=128, seq_len=32, batch_tokens=64, out="out")))
+"""
+
+
+def test_a_launched_script_converts_and_then_trains(source, corpus):
+    Path("both.py").write_text(CONVERTING_FIRST)
+    assert "out is trained on 128 tokens" in finish(launch(two("ddp"), source, corpus, program=["both.py"]))

@@ -28,7 +28,7 @@ from uptrain.data.sources import documents
 from uptrain.families.host import RawConfig
 from uptrain.runtime.folders import FIT, require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.runtime.hints import command_line, unused_beside
-from uptrain.runtime.launch import Launch, join_processes, leave_processes
+from uptrain.runtime.launch import Launch, join_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, ConvertSettings
 from uptrain.settings.gpus import tensor_parallel_sizes
@@ -108,15 +108,10 @@ def stage_of(settings: ConvertSettings, target: Target, source: Checkpoint) -> S
 def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None = None) -> Conversion | None:
     """Write a checkpoint with a smaller KV cache. `checked` is from a caller that has run `check_inputs`.
 
-    In a multi-process launch all share the work of a fit, and only the first gets a result.
+    In a multi-process launch all share the work of a fit, and only the first gets a result. They stay joined, so
+    that a script can go on to `train`.
     """
     launch = join_processes() if settings.method == "fit" or "RANK" in os.environ else Launch(torch.device("cpu"))
-    conversion = _convert(settings, checked, launch)
-    leave_processes()
-    return conversion
-
-
-def _convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None, launch: Launch) -> Conversion | None:
     began, location = time.monotonic(), locate(settings.model)
     if settings.out:
         require_free(settings.out)

@@ -1,5 +1,6 @@
 """A batch of text for a decoder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -54,3 +55,10 @@ class Packed:
         cut = max(1, random.randint(2 * length // 5, length // 2))
         after = (torch.arange(length) >= cut) & (documents == documents[cut - 1])
         return replace(self, positions=self.positions + after * int(max(gap, at_least * room)))
+
+
+def with_long_jumps(held_out: Iterable[object], context: int, seed: int) -> list[Packed]:
+    """In every other window, since a short text shows nothing of what a sliding window loses."""
+    random, windows = Random(seed), [each for each in held_out if isinstance(each, Packed)]
+    windows[::2] = [each.with_jump(context, random, at_least=0.9) for each in windows[::2]]
+    return windows

@@ -9,6 +9,7 @@ Only a shortfall counts. Matching the teacher's hidden states means learning whi
 fit of pythia-70m, that left a thousand tokens lost.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -27,7 +28,7 @@ from uptrain.runtime.progress import log, progress_bar
 
 # Pythia's and SmolLM2's sinks pass this, and no random model's first token does.
 _SINK_SIZE_OVER_USUAL = 10
-# Shortfalls, as shares of the teacher's sink.
+# Shortfalls, as shares of the teacher's sink. They have not been tuned.
 _LOST, _SHAKY = 0.6, 0.2
 # The teacher itself has no sink for a token whose activation is under this share of the usual one.
 _LEAST_SINK = 1 / 3
@@ -56,6 +57,7 @@ class FirstTokens:
         self.shortfalls = torch.zeros(vocabulary)
         """Each token's, when it was last tried."""
         self._worst_ever = torch.zeros(())
+        """Infinite once the whole vocabulary has been tried."""
 
     def state(self) -> dict[str, Tensor]:
         return {"first_tokens/shortfalls": self.shortfalls, "first_tokens/worst": self._worst_ever}
@@ -63,7 +65,7 @@ class FirstTokens:
     def lost(self) -> int:
         """The tokens that were last found near to failing are tried again, with the first of the vocabulary."""
         watched = (self.shortfalls > _SHAKY / 2) | (torch.arange(len(self.shortfalls)) < _TRIED_AT_THE_START)
-        self._try(self._worst(_TRIED_AT_THE_START + _AT_ONCE, self.shortfalls + watched, 1))
+        self._try(self._worst(_TRIED_AT_THE_START + _AT_ONCE, self.shortfalls.clamp(min=0) + watched, 1))
         return int((self.shortfalls > _LOST).sum())
 
     def loss(self, step: int, model: Callable[..., Tensor]) -> Tensor | None:
@@ -71,7 +73,8 @@ class FirstTokens:
         vocabulary = torch.arange(len(self.shortfalls))
         self._try(vocabulary.roll(-_TRIED_AT_THE_START - step * _TRIED_EACH_STEP)[:_TRIED_EACH_STEP])
         # Where thousands of tokens have all been far from failing, the rest aren't worth the minutes.
-        if step == self._search_step and self._launch.anywhere(bool(self._worst_ever > _SHAKY)):
+        if step >= self._search_step and self._launch.anywhere(_SHAKY < self._worst_ever.item() < math.inf):
+            self._worst_ever.fill_(math.inf)
             with progress_bar("Trying each token as the first", len(vocabulary), "tokens") as bar:
                 for ids in vocabulary.split(_AT_ONCE * self._launch.processes):
                     self._try(ids)

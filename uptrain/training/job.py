@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import context_of
+from uptrain.checkpoint.config import context_of, has_sinks
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
@@ -24,6 +24,7 @@ from uptrain.data.chats import ChatForm
 from uptrain.data.curriculum import Curriculum
 from uptrain.data.identity import with_present_identities
 from uptrain.data.mixture import Mixture
+from uptrain.data.packed import with_long_jumps
 from uptrain.data.seen import Seen
 from uptrain.data.spans import SpanCorruption
 from uptrain.data.tokens import opening_ids
@@ -275,7 +276,7 @@ class _Job:
             self.stores.write(lambda new: write_corpus(new, *text, self.settings.assistant_only))
         self.launch.wait_for(folder)
         config = self.student.config
-        return Corpus(
+        corpus = Corpus(
             folder,
             self.mixture,
             self.schedule,
@@ -287,6 +288,9 @@ class _Job:
             launch=self.launch,
             before_discarding=self.stores.note_text,
         )
+        if has_sinks(config) and self.curriculum:
+            corpus.held_out = [*with_long_jumps(corpus.held_out, self.curriculum.context, seed)]
+        return corpus
 
     def _require_room_to_save(self, trainer: Trainer) -> None:
         saves_moments = self.schedule.steps > self.settings.save_every or bool(self.settings.target_kl)
@@ -321,11 +325,6 @@ def _results(rows: list[Metrics]) -> dict[str, Any]:
     first, last = rows[0], rows[-1]
     # Of the steps alone, which is what adds up over resumed runs.
     seconds = sum((row["tokens"] - before["tokens"]) / row["tokens_per_second"] for before, row in pairwise(rows))
-    perplexity = {"before": first["held_out_perplexity"], "after": last["held_out_perplexity"]}
-    lost = {"before": first.get("lost_first_tokens", 0), "after": last.get("lost_first_tokens", 0)}
-    return {
-        "tokens": last["tokens"],
-        "seconds": round(seconds),
-        "held_out_perplexity": perplexity,
-        "lost_first_tokens": lost,
-    }
+    measured = [name for name in ("held_out_perplexity", "held_out_kl", "lost_first_tokens") if name in first]
+    changes = {name: {"before": first[name], "after": last[name]} for name in measured}
+    return {"tokens": last["tokens"], "seconds": round(seconds)} | changes

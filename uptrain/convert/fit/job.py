@@ -15,6 +15,7 @@ from uptrain.convert.fit.closed_form import Solution, solve_decoder
 from uptrain.convert.fit.effort import Plan, plan_for
 from uptrain.convert.fit.encoder_decoder import solve_encoder_decoder
 from uptrain.convert.fit.text import FitText
+from uptrain.data.packed import with_long_jumps
 from uptrain.engine.first_tokens import warn_of_lost_first_tokens
 from uptrain.engine.loop import Diverged, Loop
 from uptrain.engine.method import REFINING
@@ -23,7 +24,7 @@ from uptrain.engine.trainer import Trainer
 from uptrain.engine.weights import trained_tensors
 from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
-from uptrain.report.metrics import Metrics, read_metrics
+from uptrain.report.metrics import read_metrics
 from uptrain.runtime.folders import require_disk_space, write_atomically
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log
@@ -32,6 +33,7 @@ from uptrain.targets.converter import Converter
 
 # At that KL nothing was dropped.
 METHOD = replace(REFINING, guards_first_tokens=True, save_every=8, target_kl=1e-4)
+# The few held-out windows seldom start with a lost token, so their KL doesn't show that harm. This is a guess at it.
 _COST_OF_LOST_TOKENS = 1.25
 
 
@@ -53,9 +55,8 @@ def fit(source: Checkpoint, converter: Converter, settings: ConvertSettings, wor
         require_disk_space(work, 2 * source.size + calibration_bytes(converter, plan))
         solution = solve_decoder(BlockwiseModel(source, launch.device), converter, settings, plan, work, launch)
         if converter.adds_windows:
-            solution = replace(
-                solution, text=solution.text.judged_across(settings.context or converter.context, settings.seed)
-            )
+            held_out = with_long_jumps(solution.text.held_out, settings.context or converter.context, settings.seed)
+            solution = replace(solution, text=replace(solution.text, held_out=[*held_out]))
     return _refined(assembled(source, converter, solution.config, solution.tensors), source, solution, settings, launch)
 
 
@@ -85,7 +86,9 @@ def _refined(
         diverged = True
     rows = launch.from_main(read_metrics(work))
     measured = {"closed form": rows[0]} | ({} if diverged else {"refined": rows[-1]})
-    kept = min(measured, key=lambda stage: _cost(measured[stage]))
+    # The steps' own count covers more of the vocabulary, so it can't be held against them.
+    to_beat = rows[0]["held_out_kl"] * (_COST_OF_LOST_TOKENS if rows[0].get("lost_first_tokens") else 1)
+    kept = "refined" if not diverged and rows[-1]["held_out_kl"] < to_beat else "closed form"
     final = measured[kept]
     warn_of_lost_first_tokens(final)
     results = solution.results | {
@@ -102,11 +105,6 @@ def _refined(
     if kept == "closed form":
         tensors = ((name, read()) for name, read in student.tensors.items())
     return Fitted(solution.config, tensors, results, text)
-
-
-def _cost(metrics: Metrics) -> float:
-    """The few held-out windows seldom start with a lost token, so their KL doesn't show that harm."""
-    return metrics["held_out_kl"] * (_COST_OF_LOST_TOKENS if metrics.get("lost_first_tokens") else 1)
 
 
 def calibration_bytes(converter: Converter, plan: Plan) -> int:

@@ -15,6 +15,7 @@ from uptrain.targets.converter import Converter
 from uptrain.targets.solving.attention import Projections, Statistics
 from uptrain.targets.solving.rotation import Averages
 
+# Enough to keep the least squares solvable on little text. It has not been tuned.
 _RIDGE = 1e-3
 _TOKENS_AT_ONCE = 128
 

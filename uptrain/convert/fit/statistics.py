@@ -22,6 +22,7 @@ from uptrain.targets.solving.rotation import distance_edges
 _PRIOR_SHARE = 0.05
 # Of a longer text only a sample of the queries is scored, so that time and memory grow in line with its length.
 _MOST_TOKENS_IN_FULL, _SAMPLED_QUERIES = 2560, 768
+# Earlier tokens have little but the first to attend to, so they would overstate the sink.
 _WELL_INTO_A_TEXT = 32
 
 

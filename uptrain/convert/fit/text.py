@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 
@@ -26,6 +26,7 @@ from uptrain.engine.schedule import Schedule
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF
 
+# About half, in a ratio that gives 18 windows each drill once. It has not been tuned.
 _SHARE_OF_DRILLS = 5 / 9
 _OPENING_LENGTH, _WINDOW_TOKENS_PER_OPENING = 3, 32
 # Several times the text that is needed is read, so that the windows come from many documents.
@@ -54,12 +55,6 @@ class FitText:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(Packed.joined([*self.windows, *self.long]).token_ids.numpy().tobytes()).hexdigest()
-
-    def judged_across(self, context: int, seed: int) -> "FitText":
-        """With a long jump in every other held-out window."""
-        random, windows = Random(seed), [each for each in self.held_out if isinstance(each, Packed)]
-        windows[::2] = [each.with_jump(context, random, at_least=0.9) for each in windows[::2]]
-        return replace(self, held_out=[*windows])
 
     def batch(self, sequences: Iterable[int]) -> Batch:
         batch = Packed.joined([self.windows[self.plan.calibration + number] for number in sequences])

@@ -15,7 +15,7 @@ from uptrain.checkpoint.rounding import rounded_cache
 from uptrain.convert.fit.text import FitText
 from uptrain.convert.sweep.results import Scores
 from uptrain.data.drills import Drills
-from uptrain.data.packed import Packed
+from uptrain.data.packed import Packed, with_long_jumps
 from uptrain.data.tokens import opening_ids
 from uptrain.engine.attention import best_attention
 from uptrain.engine.losses import Predictions
@@ -44,9 +44,9 @@ class Probes:
         if is_long:
             filler = np.resize(Packed.joined(prose).token_ids.numpy(), text.plan.long)
             lookups.append(Drills(filler, tokenizer, random).lookups())
-        judged = text.judged_across(context, seed).held_out if is_long else prose
+        judged = with_long_jumps(prose, context, seed) if is_long else prose
         kinds = (
-            [each for each in judged if isinstance(each, Packed)],
+            judged,
             lookups,
             [each.choices() for each in drills(_CHOICE_WINDOWS)],
         )
