@@ -25,6 +25,7 @@ ROWS = {
         "--groups 8 --widen 4": "25%",
         "--groups 8 --widen 2": "25%",
         "--latent 512 --rope-dim 64 --server vllm": "14%",
+        "--latent 512 --rope-dim 64 --server vllm, then 16k tokens": "14%",
     },
     "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
     "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
