@@ -36,7 +36,7 @@ from uptrain.engine.schedule import Schedule
 from uptrain.engine.trainer import Trainer
 from uptrain.engine.weights import trains_in_full
 from uptrain.families import family_of
-from uptrain.runtime.hardware import best_device, device_name, has_fast_bfloat16
+from uptrain.runtime.hardware import best_device, device_name, fastest_float32, has_fast_bfloat16
 from uptrain.runtime.launch import Launch
 from uptrain.settings import Weights
 from uptrain.training.corpus import Corpus
@@ -98,6 +98,7 @@ def now() -> float:
     return time.perf_counter()
 
 
+@fastest_float32()
 def with_uptrain(shape: Shape, folder: Path, distill: bool, compiled: bool = False) -> Run:
     schedule = Schedule(shape.length, shape.rows, WARM_UP_STEPS + TIMED_STEPS)
     write_part(folder / "source-0", 0, shape.token_ids(), None)

@@ -3,7 +3,7 @@ import torch
 
 from uptrain.checkpoint.blockwise import fits_easily
 from uptrain.errors import UserError
-from uptrain.runtime.hardware import best_device, tf32_products
+from uptrain.runtime.hardware import best_device, fastest_float32, tf32_products
 from uptrain.settings.numbers import GIB
 
 CUDA = torch.device("cuda")
@@ -31,6 +31,14 @@ def test_cached_blocks_count_as_free_so_that_a_7b_pair_stays_on_an_80_gb_card(mo
     for allocated, fits in ((2 * GIB, True), (58 * GIB, False)):
         monkeypatch.setattr("torch.cuda.memory_allocated", lambda held=allocated: held)
         assert fits_easily(2 * 2 * 7 * 10**9, CUDA) == fits
+
+
+def test_the_fastest_float32_loses_no_precision_and_ends_with_its_block():
+    left, right = torch.randn(2, 512, 512, generator=torch.Generator().manual_seed(0))
+    wanted, usual = left.double() @ right.double(), torch.backends.mkldnn.matmul.fp32_precision
+    with fastest_float32():
+        assert (left @ right - wanted).norm() < 1e-5 * wanted.norm()
+    assert torch.backends.mkldnn.matmul.fp32_precision == usual
 
 
 def test_tf32_is_on_only_inside():

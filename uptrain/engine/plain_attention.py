@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from uptrain.runtime.hardware import has_fast_bfloat16
+from uptrain.runtime.hardware import has_bfloat16_without_amx
 
 _QUERIES_AT_ONCE = 128
 # The attention's shares are kept for the backward pass, and they grow with the square of the length.
@@ -17,9 +17,9 @@ _LONGEST = 1024
 
 def is_faster(query: Tensor) -> bool:
     # A dry run's tensors are fake, and only say that they are on the CPU.
-    is_suited = query.is_cpu and not is_fake(query) and has_fast_bfloat16(query.device)
+    is_suited = query.is_cpu and not is_fake(query) and has_bfloat16_without_amx()
     is_short = _QUERIES_AT_ONCE < query.shape[2] <= _LONGEST
-    return is_short and query.dtype == torch.bfloat16 and is_suited and not torch.cpu._is_amx_tile_supported()
+    return is_short and query.dtype == torch.bfloat16 and is_suited
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -22,6 +22,7 @@ from uptrain.report.page import render_page
 from uptrain.report.results import REPORT, RESULTS, Results
 from uptrain.report.tracking import require_login, tracked_run
 from uptrain.runtime.folders import require_free, staged, working_on
+from uptrain.runtime.hardware import fastest_float32
 from uptrain.runtime.launch import join_processes, leave_processes
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, EvalSettings
@@ -48,6 +49,7 @@ def check_inputs(settings: EvalSettings, processes: int = 1) -> Sets:
     return solutions, [Benchmark(name, settings) for name in names if name not in SOLUTION_TASKS]
 
 
+@fastest_float32()
 def evaluate(
     settings: EvalSettings, labels: list[str] | None = None, gate_last_only: bool = False, checked: Sets | None = None
 ) -> Results | None:

@@ -46,6 +46,11 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def has_bfloat16_without_amx() -> bool:
+    """As AMD's recent CPUs do."""
+    return has_fast_bfloat16(torch.device("cpu")) and not torch.cpu._is_amx_tile_supported()
+
+
 @contextmanager
 def bfloat16_products(wanted: bool) -> Iterator[None]:
     """On a CPU, round the factors of float32 matrix products to bfloat16. Solves and eigenvectors must stay outside."""
@@ -56,6 +61,16 @@ def bfloat16_products(wanted: bool) -> Iterator[None]:
         yield
     finally:
         backend.fp32_precision = usual
+
+
+@contextmanager
+def fastest_float32() -> Iterator[None]:
+    """Twice the speed on AMD's CPUs, with no loss of precision.
+
+    Allowing bfloat16 is the only way to move products from MKL to oneDNN, and oneDNN rounds only where there is AMX.
+    """
+    with bfloat16_products(has_bfloat16_without_amx()):
+        yield
 
 
 @contextmanager

@@ -15,7 +15,15 @@ from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.sizing import Size
 from uptrain.checkpoint.writer import require_finite
 from uptrain.errors import UserError
-from uptrain.runtime.hardware import best_device, device_name, free_memory, peak_bandwidth, peak_flops, scoring_dtype
+from uptrain.runtime.hardware import (
+    best_device,
+    device_name,
+    fastest_float32,
+    free_memory,
+    peak_bandwidth,
+    peak_flops,
+    scoring_dtype,
+)
 from uptrain.runtime.progress import log, progress_bar
 from uptrain.runtime.tables import text_table
 from uptrain.serving.decoding import Decoder
@@ -81,6 +89,7 @@ def bench(settings: BenchSettings) -> Bench | ServerBench:
     return bench_servers(settings) if settings.servers else _bench_checkpoints(settings)
 
 
+@fastest_float32()
 def _bench_checkpoints(settings: BenchSettings) -> Bench:
     device = best_device()
     checkpoints = [open_checkpoint(locate(name)) for name in settings.models]

@@ -46,6 +46,7 @@ from uptrain.runtime.folders import (
     work_folder_of,
     working_on,
 )
+from uptrain.runtime.hardware import fastest_float32
 from uptrain.runtime.hints import command_line, unused_beside
 from uptrain.runtime.launch import Launch, join_processes, leave_processes
 from uptrain.runtime.progress import log
@@ -97,6 +98,7 @@ def _check_text(settings: TrainSettings, config: PreTrainedConfig) -> None:
     require_readable(Mixture.of(settings.data), schedule, config, settings.out)
 
 
+@fastest_float32()
 def train(settings: TrainSettings, checked: bool = False) -> Training | None:
     """Uptrain a checkpoint, or resume doing so. In a multi-process launch only the first process gets a result.
 

@@ -26,6 +26,7 @@ from uptrain.errors import UserError
 from uptrain.families.host import RawConfig
 from uptrain.report.metrics import read_metrics
 from uptrain.runtime.folders import require_disk_space, write_atomically
+from uptrain.runtime.hardware import fastest_float32
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log
 from uptrain.settings import ConvertSettings
@@ -46,6 +47,7 @@ class Fitted:
     text: FitText
 
 
+@fastest_float32()
 def fit(source: Checkpoint, converter: Converter, settings: ConvertSettings, work: Path, launch: Launch) -> Fitted:
     plan = plan_for(settings.effort, source.parameters, launch.device.type, settings.context)
     claim(work, source, launch)

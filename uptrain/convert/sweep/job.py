@@ -22,7 +22,7 @@ from uptrain.convert.sweep.probes import Probes
 from uptrain.convert.sweep.results import ORIGINAL, Candidate, Choice, Scores, Sweep
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.folders import FIT, require_disk_space, require_free, staged, working_on
-from uptrain.runtime.hardware import best_device
+from uptrain.runtime.hardware import best_device, fastest_float32
 from uptrain.runtime.hints import command_line
 from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log
@@ -38,6 +38,7 @@ from uptrain.targets.converter import Converter
 _ABOUT_AS_SMALL = 1.15
 
 
+@fastest_float32()
 def sweep(settings: SweepSettings) -> Sweep:
     began, location = time.monotonic(), locate(settings.model)
     out = settings.out or Path(f"{Path(location.name).name}-sweep")
