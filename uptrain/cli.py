@@ -94,11 +94,8 @@ def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
         return sweep(settings)
     if isinstance(settings, ConvertSettings):
         from uptrain.convert import convert
-        from uptrain.runtime.launch import leave_processes
 
-        conversion = convert(settings)
-        leave_processes()
-        return conversion
+        return convert(settings)
     if isinstance(settings, TrainSettings):
         from uptrain.training import train
 

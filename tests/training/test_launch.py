@@ -162,16 +162,20 @@ def test_schemes_that_would_be_ignored_are_refused(name, value, monkeypatch):
         join_processes()
 
 
-CONVERTING_FIRST = """
+EVERY_STAGE = """
 import sys
 from uptrain.convert import convert
-from uptrain.settings import ConvertSettings, TrainSettings
+from uptrain.evaluation import evaluate
+from uptrain.settings import ConvertSettings, EvalSettings, TrainSettings
 from uptrain.training import train
 convert(ConvertSettings(model=sys.argv[1], groups=1, out="pooled"))
 print(train(TrainSettings(model="pooled", data=sys.argv[2], tokens=128, seq_len=32, batch_tokens=64, out="out")))
+evaluate(EvalSettings(models=[sys.argv[1], "out"], tasks=["kl"], text="unseen.txt", windows=2, out="compared"))
 """
 
 
-def test_a_launched_script_converts_and_then_trains(source, corpus):
-    Path("both.py").write_text(CONVERTING_FIRST)
-    assert "out is trained on 128 tokens" in finish(launch(two("ddp"), source, corpus, program=["both.py"]))
+def test_a_launched_script_converts_trains_and_evaluates(source, corpus):
+    Path("stages.py").write_text(EVERY_STAGE)
+    Path("unseen.txt").write_text("\n".join(tiny.sentences(100, seed=1)))
+    assert "out is trained on 128 tokens" in finish(launch(two("ddp"), source, corpus, program=["stages.py"]))
+    assert Path("compared/results.json").exists()

@@ -28,7 +28,7 @@ from uptrain.data.sources import documents
 from uptrain.families.host import RawConfig
 from uptrain.runtime.folders import FIT, require_disk_space, require_free, staged, work_folder_of, working_on
 from uptrain.runtime.hints import command_line, unused_beside
-from uptrain.runtime.launch import Launch, join_processes
+from uptrain.runtime.launch import Launch, join_processes, leaving_at_exit
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, ConvertSettings
 from uptrain.settings.gpus import tensor_parallel_sizes
@@ -105,11 +105,11 @@ def stage_of(settings: ConvertSettings, target: Target, source: Checkpoint) -> S
     return Stage(command="convert", settings=options | {"model": source.fingerprint, "calibration": data}, data=data)
 
 
+@leaving_at_exit()
 def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None = None) -> Conversion | None:
     """Write a checkpoint with a smaller KV cache. `checked` is from a caller that has run `check_inputs`.
 
-    In a multi-process launch all share the work of a fit, and only the first gets a result. They stay joined, so
-    that a script can go on to `train`.
+    In a multi-process launch all share the work of a fit, and only the first gets a result.
     """
     launch = join_processes() if settings.method == "fit" or "RANK" in os.environ else Launch(torch.device("cpu"))
     began, location = time.monotonic(), locate(settings.model)

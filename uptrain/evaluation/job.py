@@ -23,7 +23,7 @@ from uptrain.report.results import REPORT, RESULTS, Results
 from uptrain.report.tracking import require_login, tracked_run
 from uptrain.runtime.folders import require_free, staged, working_on
 from uptrain.runtime.hardware import fastest_float32
-from uptrain.runtime.launch import join_processes, leave_processes
+from uptrain.runtime.launch import join_processes, leaving_at_exit
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, EvalSettings
 from uptrain.settings.evaluation import CHAT, LONG_PERPLEXITY, SOLUTION_TASKS, SOLUTIONS
@@ -49,6 +49,7 @@ def check_inputs(settings: EvalSettings, processes: int = 1) -> Sets:
     return solutions, [Benchmark(name, settings) for name in names if name not in SOLUTION_TASKS]
 
 
+@leaving_at_exit()
 @fastest_float32()
 def evaluate(
     settings: EvalSettings, labels: list[str] | None = None, gate_last_only: bool = False, checked: Sets | None = None
@@ -73,7 +74,6 @@ def evaluate(
         for subject in subjects:
             subject.help_first_process()
             subject.unload()
-        leave_processes()
         return None
 
     assert checked
@@ -83,7 +83,6 @@ def evaluate(
     with working_on(settings.out) as work:
         names = [(labels or settings.models)[number] + (f" + {kind}" if kind else "") for number, kind in entries]
         results = _scored(subjects, names, solutions, benchmarks, settings)
-        leave_processes()
         compare(results)
         if settings.min_retention:
             first_gated = len(checkpoints) - 1 if gate_last_only else 1

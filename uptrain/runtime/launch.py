@@ -1,5 +1,6 @@
 """Join the processes that `accelerate launch` started."""
 
+import atexit
 import os
 import signal
 import threading
@@ -176,7 +177,15 @@ def mesh_of(device: torch.device, processes: int, shards: int) -> DeviceMesh:
     return init_device_mesh(device.type, (processes // shards, shards), mesh_dim_names=("copies", "shards"))
 
 
-def leave_processes() -> None:
+@contextmanager
+def leaving_at_exit() -> Iterator[None]:
+    """Around a stage, so that a script can go on to the next. Not after a failure, when leaving could hang."""
+    atexit.unregister(_leave)
+    yield
+    atexit.register(_leave)
+
+
+def _leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
 

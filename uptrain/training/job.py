@@ -48,7 +48,7 @@ from uptrain.runtime.folders import (
 )
 from uptrain.runtime.hardware import fastest_float32
 from uptrain.runtime.hints import command_line, unused_beside
-from uptrain.runtime.launch import Launch, join_processes, leave_processes
+from uptrain.runtime.launch import Launch, join_processes, leaving_at_exit
 from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
@@ -98,6 +98,7 @@ def _check_text(settings: TrainSettings, config: PreTrainedConfig) -> None:
     require_readable(Mixture.of(settings.data), schedule, config, settings.out)
 
 
+@leaving_at_exit()
 @fastest_float32()
 def train(settings: TrainSettings, checked: bool = False) -> Training | None:
     """Uptrain a checkpoint, or resume doing so. In a multi-process launch only the first process gets a result.
@@ -110,7 +111,7 @@ def train(settings: TrainSettings, checked: bool = False) -> Training | None:
         log.info("This run has already finished.")
     else:
         manifest = job.run()
-    leave_processes()
+    launch.wait_for(settings.out)
     if not (manifest and launch.is_main):
         return None
     baseline = (job.source or job.student).location
@@ -156,7 +157,7 @@ class _Job:
         self.schedule = Schedule.of(settings, context_of(config), max(each.chat_tokens for each in self.readings))
         began_before_drills = begun and begun.get("drills") is None  # A run of release 0.1.0 goes on as it began.
         drills = None if began_before_drills and not settings.drills else share_of_drills(settings, config)
-        reach = reach_of_drills(settings, config, self.earlier)
+        self.reach = reach = reach_of_drills(settings, config, self.earlier)
         self.curriculum = Curriculum(self.tokenizer, drills, reach, settings.seed) if drills else None
         self.schedule = with_long_steps(self.schedule, settings, config, self.earlier) if drills else self.schedule
         self.identity: dict[str, Any] = asdict(self.schedule) | {
@@ -290,8 +291,8 @@ class _Job:
             launch=self.launch,
             before_discarding=self.stores.note_text,
         )
-        if has_sinks(config) and self.curriculum:
-            corpus.held_out = [*with_long_jumps(corpus.held_out, self.curriculum.context, seed)]
+        if has_sinks(config):
+            corpus.held_out = [*with_long_jumps(corpus.held_out, self.reach, seed)]
         return corpus
 
     def _require_room_to_save(self, trainer: Trainer) -> None:
