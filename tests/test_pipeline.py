@@ -57,6 +57,11 @@ def test_a_mistake_in_any_stage_shows_before_the_first_starts(flags, run, tmp_pa
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_launch_on_several_processes_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["run", "demo"]) == 1 and "takes one process" in capsys.readouterr().err
+
+
 def test_a_folder_that_the_run_did_not_write_is_left_alone(run, tmp_path, capsys):
     mine = tiny.write_jsonl(tmp_path / "runs/mine/eval/notes.jsonl", ["keep"])
     assert main(["run", "mine.yaml"]) == 1

@@ -80,6 +80,8 @@ class _Stage:
 
 def run(recipe: Recipe, **flags: Any) -> Results:
     """Run a recipe's three stages. A flag overrides the setting of that name in each stage that has one."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("`run` takes one process. Launch `convert`, `train` and `eval` one by one, each with --recipe.")
     recipe, conversion, uptraining, comparison = _settings_of(recipe, flags)
     assert conversion.out
     file = recipe.root / RECORD

@@ -102,6 +102,15 @@ def test_steps_that_do_harm_are_not_kept(source, fit, monkeypatch):
     assert divergence(out, source) < divergence(grouped(source, 2), source)
 
 
+def test_a_closed_form_that_is_kept_has_all_of_its_first_tokens_counted(source, fit, monkeypatch, caplog):
+    monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, learning_rate=30.0))
+    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02), ("_LOST", 0.02), ("_TRIED_AT_THE_START", 4)):
+        monkeypatch.setattr(f"uptrain.engine.first_tokens.{name}", value)
+    results = results_of(fit(source, 2))
+    assert results["kept"] == "closed form" and results["lost_first_tokens"]["after"] > 4
+    assert "don't become the attention sink" in caplog.text
+
+
 def test_steps_that_diverge_leave_the_closed_form(source, fit, monkeypatch):
     monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, learning_rate=1e30))
     out = fit(source, 2)

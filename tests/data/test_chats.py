@@ -169,9 +169,9 @@ def test_sequences_grow_to_hold_the_chats_and_a_cut_is_announced(chat_model, cap
     assert "are longer than a sequence of 128 tokens" in caplog.text
 
 
-@pytest.mark.parametrize("loss", ["distill", "ce"])
-def test_a_run_on_the_assistants_turns_survives_steps_without_any_and_resumes(loss, chat_model, monkeypatch):
-    data, options = chats_file(4), {"loss": loss, "drills": 0, "batch_tokens": 32, "tokens": 512}
+@pytest.mark.parametrize("method", [{"loss": "distill"}, {"loss": "ce"}, {"weights": "adapters"}], ids=str)
+def test_a_run_on_the_assistants_turns_survives_steps_without_any_and_resumes(method, chat_model, monkeypatch):
+    data, options = chats_file(4), method | {"drills": 0, "batch_tokens": 32, "tokens": 512}
     straight = run(chat_model, data, "straight", assistant_only=True, **options)
     assert min(column(straight, "loss")) == 0 < max(column(straight, "loss"))
     interrupt(monkeypatch, 5, chat_model, data, assistant_only=True, save_every=4, **options)

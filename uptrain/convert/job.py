@@ -122,11 +122,11 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
     config, source = converter.config(), hosted(stored)
     before, after = Size.of(source.raw_config), Size.of(config)
     if not launch.is_main:
+        launch.wait_for(work_folder_of(out))
         if settings.method == "fit":
-            launch.wait_for(work_folder_of(out))
             fitted = fit(source, converter, settings, work_folder_of(out), launch)
             deque(fitted.tensors if launch.mesh else [], maxlen=0)
-            launch.wait_for_all()
+        launch.wait_for(out)
         return None
     length = (settings.context or converter.context) if converter.adds_windows else 1
     _announce(target, converter, settings, before, after, length)
@@ -137,8 +137,8 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
 
     with working_on(out, FIT if settings.method == "fit" else "") as work:
         require_disk_space(work, parameters[1] * width)
+        launch.wait_for_all()
         if settings.method == "fit":
-            launch.wait_for_all()
             fitted = fit(source, converter, settings, work, launch)
             config, tensors, stage.results = fitted.config, fitted.tensors, fitted.results
             stage.data_fingerprint = fitted.text.fingerprint
@@ -156,8 +156,7 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
         with staged(out, work) as folder:
             write_checkpoint(folder, config, tensors, source, manifest)
             seen.write_into(folder)
-        if settings.method == "fit":
-            launch.wait_for_all()  # The others may still be reading the work folder.
+        launch.wait_for_all()  # The others may still be reading the work folder.
     perplexity = stage.results.get("held_out_perplexity")
     conversion = Conversion(
         out,

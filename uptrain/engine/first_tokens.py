@@ -30,16 +30,16 @@ from uptrain.runtime.progress import log, progress_bar
 _SINK_SIZE_OVER_USUAL = 10
 # Shortfalls, as shares of the teacher's sink. They have not been tuned.
 _LOST, _SHAKY = 0.6, 0.2
-# The teacher itself has no sink for a token whose activation is under this share of the usual one.
+# The teacher itself has no sink for a token whose activation is under this share of the usual one. A guess.
 _LEAST_SINK = 1 / 3
 # These keep the guard to about a fifth of a step of 512 tokens.
 _TRIED_EACH_STEP, _MOST_PULLED, _TRIED_AT_THE_START = 128, 128, 1024
-# A cosine. A converted model has its source's embeddings, and another model's are unrelated.
+# A cosine. A converted model has its source's embeddings, and another model's are near 0.
 _EMBEDDINGS_ALIKE = 0.8
 _AT_ONCE = 1024
 # Beside the mean KL of a step. It has not been tuned.
 _WEIGHT_OF_A_TOKEN = 0.05
-# By then most of the change has been made, and there are steps left to mend what the search finds.
+# By then most of the change has been made, and there are steps left to mend what the search finds. Not tuned.
 _SEARCH_AT = 0.4
 
 
@@ -62,6 +62,18 @@ class FirstTokens:
     def state(self) -> dict[str, Tensor]:
         return {"first_tokens/shortfalls": self.shortfalls, "first_tokens/worst": self._worst_ever}
 
+    @property
+    def has_met_trouble(self) -> bool:
+        return self._worst_ever.item() > _SHAKY
+
+    def search(self) -> None:
+        vocabulary = torch.arange(len(self.shortfalls))
+        self._worst_ever.fill_(math.inf)
+        with progress_bar("Trying each token as the first", len(vocabulary), "tokens") as bar:
+            for ids in vocabulary.split(_AT_ONCE * self._launch.processes):
+                self._try(ids)
+                bar.update(len(ids))
+
     def lost(self) -> int:
         """The tokens that were last found near to failing are tried again, with the first of the vocabulary."""
         watched = (self.shortfalls > _SHAKY / 2) | (torch.arange(len(self.shortfalls)) < _TRIED_AT_THE_START)
@@ -74,11 +86,7 @@ class FirstTokens:
         self._try(vocabulary.roll(-_TRIED_AT_THE_START - step * _TRIED_EACH_STEP)[:_TRIED_EACH_STEP])
         # Where thousands of tokens have all been far from failing, the rest aren't worth the minutes.
         if step >= self._search_step and self._launch.anywhere(_SHAKY < self._worst_ever.item() < math.inf):
-            self._worst_ever.fill_(math.inf)
-            with progress_bar("Trying each token as the first", len(vocabulary), "tokens") as bar:
-                for ids in vocabulary.split(_AT_ONCE * self._launch.processes):
-                    self._try(ids)
-                    bar.update(len(ids))
+            self.search()
         if not self._launch.anywhere(bool(self.shortfalls.max() > _SHAKY)):
             return None
         ids = self._worst(_MOST_PULLED, self.shortfalls, _SHAKY)

@@ -14,12 +14,13 @@ from uptrain.runtime.launch import gathered
 from uptrain.targets.units import units_of
 
 # As shares of a typical weight's size. Adam moves every weight by about the learning rate, and one family's weights
-# are ten times another's.
+# are ten times another's. The first is the best of short runs on pythia-70m and SmolLM2-135M, and the limit is a guess.
 _RATE_FOR_A_SMALL_BATCH, _HIGHEST_RATE = 3.8e-4, 1.5e-3
 _SMALL_BATCH = 512
-# An adapter's change is a product of two small factors, one of which starts at zero.
+# An adapter's change is a product of two small factors, one of which starts at zero. Ten is usual for LoRA.
 _ADAPTER_SPEED_UP = 10
 # With `adapters`, each step changes a matrix's outputs by about the rate, and its inputs' mixture by half of that.
+# Only the rate itself has been tuned.
 _INPUT_FACTOR_SPEED, _OUTPUT_FACTOR_SPEED = 0.5, 2.2
 
 

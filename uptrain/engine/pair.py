@@ -65,4 +65,5 @@ class Pair(nn.Module):
         if not self.layer_weight:
             return student, teacher, None
         errors = relative_errors(found, wanted)
-        return student, teacher, (errors * batch.labelled if isinstance(batch, Corrupted) else errors).sum((1, 2))
+        counted = batch.labelled if isinstance(batch, Corrupted) else ~batch.ignored
+        return student, teacher, (errors * counted).sum((1, 2))

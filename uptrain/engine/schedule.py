@@ -7,6 +7,7 @@ from uptrain.errors import UserError
 from uptrain.settings import TrainSettings
 from uptrain.settings.training import LONGEST_DEFAULT_SEQUENCE, STEPS_PER_LONG_STEP
 
+# These follow common practice, and have not been tuned.
 _WARM_UP_SHARE = 0.1
 _SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
 # A batch grows to hold a chat, but not until a small budget has fewer steps than this.

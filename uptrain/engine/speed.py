@@ -15,7 +15,7 @@ from uptrain.families import blocks_of
 from uptrain.runtime.hardware import peak_flops
 from uptrain.runtime.launch import Launch
 
-# Of the free memory. The rest is for logits, gathered weights and fragmentation.
+# Of the free memory. The rest is for logits, gathered weights and fragmentation. It is a guess.
 _SHARE_FOR_ACTIVATIONS = 0.6
 # The most that a fit counts as free. Its real activations then stay under about 2 GB, or its blocks are recomputed.
 _FRUGAL_BYTES = 8 * 2**30

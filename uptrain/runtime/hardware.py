@@ -53,7 +53,7 @@ def has_bfloat16_without_amx() -> bool:
 
 @contextmanager
 def bfloat16_products(wanted: bool) -> Iterator[None]:
-    """On a CPU, round the factors of float32 matrix products to bfloat16. Solves and eigenvectors must stay outside."""
+    """On a CPU, round the factors of float32 matrix products to bfloat16, if it has AMX."""
     backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     usual = backend.fp32_precision
     backend.fp32_precision = "bf16" if wanted else usual
@@ -69,8 +69,16 @@ def fastest_float32() -> Iterator[None]:
 
     Allowing bfloat16 is the only way to move products from MKL to oneDNN, and oneDNN rounds only where there is AMX.
     """
-    with bfloat16_products(has_bfloat16_without_amx()):
+    with bfloat16_products(has_bfloat16_without_amx() and _onednn_keeps_float32()):
         yield
+
+
+@cache
+def _onednn_keeps_float32() -> bool:
+    """A later version might not, and solves and scores depend on it."""
+    unroundable = torch.full((256, 256), 1 + 2**-20)
+    with bfloat16_products(True):
+        return (unroundable @ torch.eye(256)).equal(unroundable)
 
 
 @contextmanager

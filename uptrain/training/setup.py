@@ -47,7 +47,7 @@ def trainer_for(
             *(STEPS_PER_LONG_STEP, f"{schedule.joined * schedule.seq_len:,}"),
         )
     if settings.context and not method.guards_first_tokens:
-        log.warning("Without drills, --context has no effect. Only --seq-len then sets how far training reaches.")
+        log.warning("Without drills, only --seq-len sets how far training reaches, and --context doesn't.")
     if (idle := launch.processes - corpus.schedule.sequences_per_step) > 0:
         log.warning("%d processes have no sequence to work on. Raise --batch-tokens, or launch fewer.", idle)
     return trainer

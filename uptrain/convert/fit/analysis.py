@@ -28,7 +28,7 @@ from uptrain.targets.solving.attention import Projections, Statistics
 _WATCHED_ATTENTION = "uptrain_watched"
 # Logits are the largest tensors here by far.
 _TOKENS_AT_ONCE = 144
-# An answer that the model is sure of has no gradient, so wrong ones are drawn more often.
+# An answer that the model is sure of has no gradient, so wrong ones are drawn more often. It has not been tuned.
 _ANSWER_TEMPERATURE = 2.0
 
 

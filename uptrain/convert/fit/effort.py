@@ -21,6 +21,7 @@ class Plan:
         return self.calibration + self.steps * self.windows_per_step
 
 
+# Set by the time that they take on a CPU. Each 18 windows of calibration have every drill.
 PLANS: dict[Effort, Plan] = {
     "quick": Plan(window=256, held_out=2, calibration=18, steps=40),
     "default": Plan(window=512, held_out=3, calibration=36, steps=128),

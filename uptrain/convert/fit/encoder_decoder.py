@@ -31,6 +31,7 @@ from uptrain.targets.solving.attention import Attention, Projections, Statistics
 from uptrain.targets.solving.keys import Slots
 from uptrain.targets.solving.shared_heads import SharedHeads
 
+# The model in float32, and as much again for its activations.
 _BYTES_PER_PARAMETER = 8
 
 

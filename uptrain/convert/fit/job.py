@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,8 @@ def _refined(
     text, work = solution.text, solution.workspace.folder
     # Rounding would hide whether a closed form in float32 is exact.
     dtype = torch.float32 if source.dtype.itemsize > 2 else compute_dtype([source], text.held_out[0].token_ids, launch)
-    trainer = Trainer(student, source, text, replace(METHOD, seed=settings.seed), dtype, launch)
+    new_trainer = partial(Trainer, student, source, text, replace(METHOD, seed=settings.seed), dtype, launch)
+    trainer = new_trainer()
     log.info("%s", trainer)
     diverged = False
     try:
@@ -87,8 +89,14 @@ def _refined(
         log.warning("The steps diverged, so the closed form is kept.")
         diverged = True
     rows = launch.from_main(read_metrics(work))
+    has_improved = not diverged and rows[-1]["held_out_kl"] < rows[0]["held_out_kl"]
+    # The closed form may be kept, and its count so far is of a small part of the vocabulary.
+    if not has_improved and trainer.first_tokens and launch.anywhere(trainer.first_tokens.has_met_trouble):
+        untrained = new_trainer().first_tokens
+        assert untrained
+        untrained.search()
+        rows[0]["lost_first_tokens"] = untrained.lost()
     measured = {"closed form": rows[0]} | ({} if diverged else {"refined": rows[-1]})
-    # The steps' own count covers more of the vocabulary, so it can't be held against them.
     to_beat = rows[0]["held_out_kl"] * (_COST_OF_LOST_TOKENS if rows[0].get("lost_first_tokens") else 1)
     kept = "refined" if not diverged and rows[-1]["held_out_kl"] < to_beat else "closed form"
     final = measured[kept]

@@ -21,8 +21,9 @@ from uptrain.targets.solving.rotation import distance_edges
 # SmolLM2-135M, 0.3 raises KL by a tenth.
 _PRIOR_SHARE = 0.05
 # Of a longer text only a sample of the queries is scored, so that time and memory grow in line with its length.
+# Every effort's windows are under the limit, and the sample's size has not been tuned.
 _MOST_TOKENS_IN_FULL, _SAMPLED_QUERIES = 2560, 768
-# Earlier tokens have little but the first to attend to, so they would overstate the sink.
+# Earlier tokens have little but the first to attend to, so they would overstate the sink. It is a guess.
 _WELL_INTO_A_TEXT = 32
 
 

@@ -28,6 +28,7 @@ from uptrain.settings import SELF
 
 # About half, in a ratio that gives 18 windows each drill once. It has not been tuned.
 _SHARE_OF_DRILLS = 5 / 9
+# They add a tenth to a window. That has not been tuned either.
 _OPENING_LENGTH, _WINDOW_TOKENS_PER_OPENING = 3, 32
 # Several times the text that is needed is read, so that the windows come from many documents.
 _TOKENS_READ_PER_TOKEN_USED = 8
