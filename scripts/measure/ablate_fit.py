@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from measuring import record, usage_of
-from quality import quality
+from quality import lost_first_tokens, quality
 
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.convert import convert
@@ -16,7 +16,7 @@ from uptrain.settings import ConvertSettings
 
 VARIANTS = {
     "default": {},
-    "no layer loss": {"layer_weight": 0},
+    "no layer loss": {"layer_weight": 1e-12},  # At 0 the layers' errors, which a fit records, aren't measured.
     "momentum 0.9": {"momentum": 0.9},
     "no guard on first tokens": {"guards_first_tokens": False},
 }
@@ -38,6 +38,7 @@ def main() -> None:
                 convert(ConvertSettings(out=out, **options))
             figures = {"held_out_kl": read_manifest(Path(out)).stages[-1].results["held_out_kl"]}
             figures |= quality(out, data, "valid") | {"seconds": usage.seconds}
+            figures["lost_of_every_fifth_first_token"] = lost_first_tokens(out, arguments.model)
             record("fit-ablation", f"{arguments.model} --groups {arguments.groups}: {name}", figures)
 
 

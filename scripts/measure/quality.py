@@ -145,6 +145,21 @@ def lettered_choices(name: str | Path, data_dir: Path, count: int, layout: str =
     return {f"{layout}_of_{count}": marks.count("1"), f"{layout}_marks": marks}
 
 
+@torch.no_grad()
+def lost_first_tokens(name: str | Path, source: str) -> int:
+    """How many of every fifth token, half way up the model, have under 40% of the huge state that makes a sink."""
+
+    def sizes(name: str | Path) -> torch.Tensor:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).base_model
+        rows, middle = torch.arange(0, model.config.vocab_size, 5)[:, None], model.config.num_hidden_layers // 2
+        states = (model(ids, output_hidden_states=True, use_cache=False).hidden_states for ids in rows.split(1024))
+        found = torch.cat([each[middle].norm(dim=-1) for each in states])
+        return found / found.median()
+
+    wanted = sizes(source)
+    return int(((wanted > 0.5) & (sizes(name) < 0.4 * wanted)).sum())
+
+
 def web_text(data_dir: Path, documents: int) -> str:
     """Calibration reads only the start of each file."""
     with gzip.open(max(data_dir.glob("corpus/c4-*.jsonl.gz"))) as stream:
