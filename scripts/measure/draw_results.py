@@ -1,4 +1,4 @@
-"""Rewrite the main table of docs/results.md, and its chart, from what scripts/measure/measure_fit.py recorded."""
+"""Rewrite the main table of docs/results.md, and its charts, from what scripts/measure/measure_fit.py recorded."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from measuring import RESULTS, ROOT
 from uptrain.report.drawing import COLOURS, svg_of
 
 DOCS = ROOT / "docs"
-OWNER, FLAGSHIP = "HuggingFaceTB/", "SmolLM2-1.7B"
+FLAGSHIP = "SmolLM2-1.7B"
 # Each model's rows, with their shares of its cache. The original comes first.
 ROWS = {
     FLAGSHIP: {
@@ -23,12 +23,17 @@ ROWS = {
         "--cache 25%": "25%",
         "--cache 25%, then 32k tokens": "25%",
         "--groups 8 --widen 4": "25%",
+        "--groups 8 --widen 4, then 64k tokens": "25%",
         "--groups 8 --widen 2": "25%",
+        "--groups 8 --effort quick": "25%",
         "--latent 512 --rope-dim 64 --server vllm": "14%",
         "--latent 512 --rope-dim 64 --server vllm, then 16k tokens": "14%",
+        "--latent 512 --rope-dim 64 --server vllm, then 64k tokens": "14%",
     },
     "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
     "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
+    "pythia-160m": {"--groups 4": "33%"},
+    "pythia-70m": {"--groups 2": "25%"},
 }
 COLUMNS = {
     "WikiText-2": ("wikitext", ".2f"),
@@ -43,7 +48,16 @@ Run = dict[str, Any]
 
 
 def run_of(runs: dict[str, Run], model: str, options: str = "") -> Run:
-    return runs.get(f"{OWNER}{model} {options}".strip(), {})
+    return next((run for key, run in runs.items() if key.split("/", 1)[1] == f"{model} {options}".strip()), {})
+
+
+def curves(runs: dict[str, Run]) -> dict[str, dict[int, Run]]:
+    """Each of the flagship's shapes, by its thousands of training tokens."""
+    found: dict[str, dict[int, Run]] = {}
+    for options in filter(None, ROWS[FLAGSHIP]):
+        shape, _, thousands = options.removesuffix("k tokens").partition(", then ")
+        found.setdefault(shape, {})[int(thousands or 0)] = run_of(runs, FLAGSHIP, options)
+    return found
 
 
 def mmlu_in_words(run: Run, original: Run) -> str:
@@ -68,8 +82,8 @@ def with_table(page: str, runs: dict[str, Run]) -> str:
 
 
 def draw(runs: dict[str, Run], axes: Axes) -> None:
-    original, (_, *options) = run_of(runs, FLAGSHIP), ROWS[FLAGSHIP]
-    drawn = {name: run for name in options if "mmlu_of_1000" in (run := run_of(runs, FLAGSHIP, name))}
+    original = run_of(runs, FLAGSHIP)
+    drawn = {shape: curve[0] for shape, curve in curves(runs).items() if "mmlu_of_1000" in curve[0]}
     powers = {"MMLU": ("mmlu_of_1000", 1), "Recall": ("recalled_of_20", 1), "Perplexity, inverted": ("wikitext", -1)}
     places = np.arange(len(drawn))
     for offset, (label, (key, power)) in enumerate(powers.items()):
@@ -77,14 +91,32 @@ def draw(runs: dict[str, Run], axes: Axes) -> None:
         bars = axes.barh(places + (offset - 1) / 4, kept, 1 / 4, color=COLOURS[offset], label=label, zorder=2)
         axes.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=8)
     axes.set_yticks(places, [f"{ROWS[FLAGSHIP][name]} of the cache\n{name.split(' --server')[0]}" for name in drawn])
-    axes.set(title=f"{FLAGSHIP}: shares of the original's scores", xlim=(0, 1.1))
+    axes.set(title=f"{FLAGSHIP}: shares of its scores that a fit keeps", xlim=(0, 1.1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.grid(False)
     axes.invert_yaxis()
     axes.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.4, -0.08))
 
 
+def draw_curves(runs: dict[str, Run], unused: Axes) -> None:
+    figure, original = unused.figure, run_of(runs, FLAGSHIP)
+    unused.remove()
+    titles = {"MMLU": "mmlu_of_1000", "Recall": "recalled_of_20", "GSM8K loss": "gsm8k_loss", "Perplexity": "wikitext"}
+    trained = {shape: curve for shape, curve in curves(runs).items() if len(curve) > 1}
+    for axes, (title, key) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
+        for colour, (shape, curve) in zip(COLOURS[1:], trained.items(), strict=False):
+            points = {tokens: run[key] / original[key] for tokens, run in curve.items() if key in run}
+            axes.plot(points.keys(), points.values(), "o-", color=colour, label=shape.split(" --server")[0])
+        axes.axhline(1, color=COLOURS[0], linestyle=":", label="original")
+        axes.set(title=title, xlabel="Training tokens")
+        axes.xaxis.set_major_formatter("{x:g}k")
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), frameon=False, ncols=4, loc="outside lower center")
+
+
 if __name__ == "__main__":
     recorded, results = json.loads((RESULTS / "fit.json").read_text()), DOCS / "results.md"
     results.write_text(with_table(results.read_text(encoding="utf-8"), recorded), encoding="utf-8")
     (DOCS / "results.svg").write_bytes(svg_of(partial(draw, recorded), inches=(7, 4)))
+    (DOCS / "uptraining.svg").write_bytes(svg_of(partial(draw_curves, recorded), inches=(9, 3)))
