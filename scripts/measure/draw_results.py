@@ -32,7 +32,7 @@ ROWS = {
     },
     "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
     "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
-    "pythia-160m": {"--groups 4": "33%"},
+    "pythia-160m": {"--groups 4": "33%", "--groups 4 --widen 4": "33%"},
     "pythia-70m": {"--groups 2": "25%"},
 }
 COLUMNS = {
