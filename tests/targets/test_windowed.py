@@ -1,5 +1,7 @@
 """Sliding windows and their sinks. What all targets share is in test_every_target.py."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,17 +9,21 @@ from tests import tiny
 from tests.conversions import fit_briefly, shaped
 from tests.training.runs import run
 from uptrain.checkpoint.attention import causal_attention
-from uptrain.checkpoint.config import Geometry
+from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest
+from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.servers import layers_added_by_vllm
-from uptrain.convert.fit import statistics
+from uptrain.convert.fit import statistics, trials
 from uptrain.convert.fit.effort import Plan
-from uptrain.convert.fit.statistics import Attended, StatisticsSum
+from uptrain.convert.fit.job import METHOD
+from uptrain.convert.fit.statistics import StatisticsSum
+from uptrain.data.packed import Packed
 from uptrain.engine.pair import Pair
 from uptrain.errors import UserError
-from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Attention, Projections, Statistics
-from uptrain.targets.solving.rotation import Rows, distance_edges
-from uptrain.targets.solving.sinks import NO_SINK, cost_of_a_fixed_sink, with_sinks
+from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Projections, Statistics
+from uptrain.targets.solving.rotation import Rows
+from uptrain.targets.solving.sinks import NO_SINK, with_sinks
 
 
 @pytest.fixture(autouse=True)
@@ -53,16 +59,6 @@ def test_after_a_jump_a_window_sees_only_the_last_few_tokens_before_it(monkeypat
     assert (shares > 0).int().argmax(1).tolist() == [0, 0, 0, 0, 2, 3, 4, 4]
 
 
-def test_a_sink_costs_more_the_more_its_key_turns():
-    rows, identity, turning = Rows.of(torch.arange(2), 4), torch.eye(4), torch.tensor([[1e-3, 0.0]])
-    attentions = (
-        Attention(Projections(*[identity] * 4), rows, Statistics(0, 0, identity[None], 0, 0, first, torch.ones(1)))
-        for first in identity[:2]
-    )
-    moving, still = (cost_of_a_fixed_sink(each, turning, 512, 8192) for each in attentions)
-    assert moving > 10 and still == 0
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_a_constant_logit_stands_for_a_sink_whose_score_follows_the_query(seed):
     torch.manual_seed(seed)
@@ -79,28 +75,43 @@ def test_a_constant_logit_stands_for_a_sink_whose_score_follows_the_query(seed):
         return mixed @ matrices[3][:, :-1].T + matrices[3][:, -1]
 
     source = Projections(query, key, value, output)
-    shifted, sinks = with_sinks(source, rows, torch.zeros(1, 0), known, 16, 1.0)
+    shifted, sinks = with_sinks(source, rows, torch.zeros(0), known, 16, 1.0)
     # Far into a text, the window and the logit give what the source gives for the first token and that window.
     wanted = outputs(source, inputs[[0, *range(24, 40)]])[-1]
     torch.testing.assert_close(outputs(shifted, inputs[:40], window=16, sinks=sinks)[-1], wanted, atol=0.02, rtol=0)
     assert (outputs(source, inputs[:40], window=16)[-1] - wanted).abs().max() > 0.2
     early = outputs(shifted, inputs[:16], window=16, sinks=sinks) - outputs(source, inputs[:16])
     assert early[8:].abs().mean() < 0.02
-    same, none = with_sinks(source, rows, torch.zeros(1, 0), known._replace(sink_shares=torch.zeros(4)), 16, 1.0)
+    same, none = with_sinks(source, rows, torch.zeros(0), known._replace(sink_shares=torch.zeros(4)), 16, 1.0)
     assert same is source and (none == NO_SINK).all()
 
 
-def test_the_cost_of_a_window_is_what_it_really_changes(monkeypatch):
-    monkeypatch.setattr(statistics, "_tempered", lambda gradient, answers: gradient)
-    torch.manual_seed(0)
-    query, key, value, gradient = torch.randn(4, 2, 24, 4)
-    sums, positions = StatisticsSum(Geometry(1, 2, 2, 4), 3, 24, torch.device("cpu")), torch.arange(24)
-    sums.add(Attended(torch.randn(24, 3), query, query, key, value, gradient, positions, positions < 0))
-    distances = positions[:, None] - positions
-    seen = (distances >= 0) & ((distances < 8) | (positions == 0))
-    moved = (query @ key.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ value - plain_attention(query, key, value)
-    cost = sums.result().window_costs[distance_edges(24) == 8]
-    assert cost.item() == pytest.approx((moved * gradient).sum((0, 2)).square().sum().item(), rel=1e-3)
+@pytest.mark.parametrize("family", ["llama", "granite", "phi3"])
+def test_a_trial_of_the_last_layer_has_the_kl_of_the_checkpoint_that_is_written(family, corpus, tmp_path, monkeypatch):
+    """No later layer reads what that one changes earlier in the text."""
+    monkeypatch.setattr("uptrain.targets.solving.sinks._LEAST_SHARE_OF_A_SINK", 0)
+    monkeypatch.setattr("uptrain.convert.fit.job.METHOD", replace(METHOD, target_kl=1e9, guards_first_tokens=False))
+    text = Packed.document(torch.randint(tiny.VOCABULARY, (40,), generator=torch.Generator().manual_seed(0)))
+    tried, real_read, real_losses = [], trials._read, trials._losses
+    monkeypatch.setattr(trials, "_BEFORE", 12)
+    monkeypatch.setattr(trials, "_read", lambda model, texts, scratch: real_read(model, [text], scratch))
+    monkeypatch.setattr(trials, "_losses", lambda *given: (tried.append(real_losses(*given)), torch.tensor([1, 0]))[1])
+    model = tiny.model(family, **tiny.VARIANTS.get(family, {}) | {"partial_rotary_factor": 1.0})
+    out = shaped(tiny.save(model, tmp_path / "source"), "out", window=16, calibration=corpus)
+    wanted, found = (each(text.token_ids[None]).logits[0, -12:].log_softmax(-1) for each in (model, tiny.load(out)))
+    assert tried[0][1].item() == pytest.approx((wanted.exp() * (wanted - found)).sum(-1).mean().item(), rel=1e-2)
+
+
+def test_of_two_layers_that_stand_in_for_each_other_one_keeps_its_sight(tmp_path, monkeypatch):
+    def losses(model, texts, left, sight):
+        """Layers 0 and 1 each cost nothing alone, and much together."""
+        return torch.tensor([9.0 * (len({0, 1} & {*left} - {layer}) == 0) + (layer > 1) * layer for layer in left])
+
+    monkeypatch.setattr(trials, "_losses", losses)
+    model = BlockwiseModel(
+        open_checkpoint(locate(str(tiny.save(tiny.model(num_hidden_layers=4), tmp_path / "deep")))), torch.device("cpu")
+    )
+    assert trials.cheapest_layers(model, [], tmp_path, 2, None) == [0, 2]
 
 
 @pytest.mark.parametrize("idle", [0, 1])

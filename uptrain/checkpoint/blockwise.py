@@ -27,7 +27,7 @@ def fits_easily(size: int, device: torch.device) -> bool:
 class StandIn(nn.Module):
     """A function in the place of a module."""
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
 

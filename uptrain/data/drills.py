@@ -63,12 +63,12 @@ class Drills:
         answers[start + 1 : start + size] = True
         return Packed.document(torch.from_numpy(ids), answers)
 
-    def lookups(self) -> Packed:
+    def lookups(self, most_keys: int = _MOST_KEYS) -> Packed:
         """Values are stated by key, among prose, and asked for in another order."""
         random = self.random
         statement, question = random.choice(_LOOKUP_FORMATS)
         room = random.randint(*_TOKENS_PER_ENTRY)
-        keys = random.sample(self.words, min(len(self.words), _MOST_KEYS, max(2, self.length // room)))
+        keys = random.sample(self.words, min(len(self.words), most_keys, max(2, self.length // room)))
         digits, kind = random.randint(3, 6), random.random()
         values = {
             key: random.choice(self.words) if kind < 0.2 else str(random.randrange(10 ** (digits - 1), 10**digits))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,18 @@ from uptrain.targets.solving.rotation import Rows
 Layers = Callable[[int], Attention]
 Waves = list[list[int]]
 """What `Converter.arrange` settles for all layers alike: a `Slots`, as plain lists."""
+
+
+class Sight(NamedTuple):
+    """One way for a layer to attend, with the source's heads and RoPE. The matrices have biases."""
+
+    matrices: Projections
+    window: int | None = None
+    sinks: Tensor | None = None
+
+
+Trials = Callable[[int, Callable[[int, bool], Sight]], list[int]]
+"""Finds so many layers that lose least, given each layer's attention with a change and without it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,10 @@ class Converter(ABC):
     def arrange(self, layers: Layers, context: int) -> Waves:
         """Choose how fast each cached pair turns. A config has one such list for all layers."""
 
+    def choose_layers(self, layers: Layers, trials: Trials, context: int) -> Waves:
+        """For a shape that treats some layers differently. The result is added to the waves."""
+        return []
+
     @abstractmethod
     def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
         """`block` is the source's, named within it."""
@@ -65,11 +81,9 @@ class Converter(ABC):
     @cached_property
     def context(self) -> int:
         """The longest distance at which the result can attend."""
-        named, rope = context_of(self.source), getattr(self.source, "rope_parameters", None) or {}
-        if rope.get("rope_type") not in ("linear", "yarn"):
-            return named
-        # These stretch the context, often without the config's own figure saying so.
-        return max(named, int(rope.get("original_max_position_embeddings", named) * (rope.get("factor") or 1)))
+        rope = getattr(self.source, "rope_parameters", None) or {}
+        # Under linear scaling the config's figure may be from before it or after, so room is left for either.
+        return int(context_of(self.source) * (rope["factor"] if rope.get("rope_type") == "linear" else 1))
 
     @cached_property
     def frequencies(self) -> Tensor:

@@ -8,12 +8,11 @@ from torch.nn import functional
 from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.errors import UserError
 from uptrain.families.host import LazyTensors, RawConfig
-from uptrain.targets.converter import Layers, Solved, Waves
+from uptrain.targets.converter import Layers, Sight, Solved, Trials, Waves
 from uptrain.targets.grouped_converter import GroupedConverter
 from uptrain.targets.llama_block import LlamaBlockConverter
 from uptrain.targets.solving.attention import Attention, Projections
-from uptrain.targets.solving.rotation import distance_edges
-from uptrain.targets.solving.sinks import NO_SINK, cost_of_a_fixed_sink, with_sinks
+from uptrain.targets.solving.sinks import NO_SINK, with_sinks
 from uptrain.targets.windowed import Windowed
 
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
@@ -47,32 +46,38 @@ class WindowedConverter(LlamaBlockConverter):
         return config | {"layer_types": kinds}
 
     def arrange(self, layers: Layers, context: int) -> Waves:
-        """The layers that lose least without what lies beyond the window. Ties go to the earlier."""
-        edge = int(torch.searchsorted(distance_edges(context), self.shape.window, right=True)) - 1
-        costs = torch.stack(
-            [
-                each.statistics.window_costs[edge]
-                + cost_of_a_fixed_sink(each, self.frequencies, self.shape.window, context)
-                for each in map(layers, range(self.geometry.layers))
-            ]
-        )
-        windowed = sorted(costs.argsort(stable=True)[: self.shape.layers].tolist())
-        return [*(self._heads.arrange(lambda n: _with_biases(layers(n)), context) if self._heads else []), windowed]
+        return self._heads.arrange(lambda n: _with_biases(layers(n)), context) if self._heads else []
+
+    def choose_layers(self, layers: Layers, trials: Trials, context: int) -> Waves:
+        def sight(layer: int, is_windowed: bool) -> Sight:
+            attention = _with_biases(layers(layer))
+            return self._windowed(attention, context) if is_windowed else Sight(attention.matrices)
+
+        has_a_choice = self.shape.window < context and self.shape.layers < self.geometry.layers
+        return [trials(self.shape.layers, sight) if has_a_choice else list(range(self.shape.layers))]
 
     def solve(self, attention: Attention, block: LazyTensors, waves: Waves, context: int, seed: int) -> Solved:
         attention = _with_biases(attention)
-        solved, rows = Solved(attention.matrices), attention.rows
+        solved, is_windowed = Solved(attention.matrices), attention.layer in waves[-1]
         if self._heads:
             solved = self._heads.solve(attention, {}, waves[:-1], context, seed)
             rows = self._heads.rows(waves[:-1], attention.rows.waves.device)
-        matrices, sinks = solved.matrices, torch.full([self.geometry.heads], NO_SINK)
-        if attention.layer in waves[-1] and self.shape.window < context:
-            scale = self.score_scale * self.rope_gain
-            matrices, sinks = with_sinks(
-                matrices, rows, self.frequencies, attention.statistics, self.shape.window, scale
-            )
+            attention = replace(attention, matrices=solved.matrices, rows=rows)
+        sight = Sight(solved.matrices)
+        if is_windowed and self.shape.window < context:
+            sight = self._windowed(attention, context)
+        sinks = torch.full([self.geometry.heads], NO_SINK) if sight.sinks is None else sight.sinks
         sinks = sinks.to(block["input_layernorm.weight"]().dtype)
-        return Solved(matrices, {"self_attn.sinks": sinks}, solved.record | {"windowed": attention.layer in waves[-1]})
+        return Solved(sight.matrices, {"self_attn.sinks": sinks}, solved.record | {"windowed": is_windowed})
+
+    def _windowed(self, attention: Attention, context: int) -> Sight:
+        # Under `longrope`, the texts that outgrow a window have the frequencies of the context's length.
+        is_long = context > self.source.rope_parameters.get("original_max_position_embeddings", context)
+        frequencies, scale = self.frequencies[-1 if is_long else 0], self.score_scale * self.rope_gain
+        matrices, sinks = with_sinks(
+            attention.matrices, attention.rows, frequencies, attention.statistics, self.shape.window, scale
+        )
+        return Sight(matrices, self.shape.window, sinks)
 
     def _ungrouped_config(self) -> RawConfig:
         return self.block_settings() | {

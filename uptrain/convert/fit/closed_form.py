@@ -1,6 +1,7 @@
 """Calibrate once, then have the target solve each layer. Everything is saved as it is finished."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from uptrain.convert.fit.blocks import Block
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.linear_source import LinearSource, linear_source_divergence
 from uptrain.convert.fit.text import FitText, decoder_text
+from uptrain.convert.fit.trials import cheapest_layers
 from uptrain.convert.fit.workspace import Workspace
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import LazyTensors, RawConfig
@@ -49,7 +51,7 @@ def solve_decoder(
     workspaces = Workspace(work, identity, borrows), Workspace(work, identity | {"config": converter.config()})
     closed_form = _ClosedForm(model, converter, context, settings.seed, launch, *workspaces, is_made_linear)
     closed_form.calibrate(text)
-    waves = closed_form.waves()
+    waves = closed_form.waves(text)
     closed_form.solve(waves)
     results: dict[str, Any] = {"layers": [workspaces[1].record(f"closed-form-{n}") for n in closed_form.layers]}
     if is_made_linear:
@@ -89,10 +91,13 @@ class _ClosedForm:
                     bar.update()
         launch.wait_for(*map(self.calibration.place, last))
 
-    def waves(self) -> Waves:
+    def waves(self, text: FitText) -> Waves:
         with self.launch.main_first(self.workspace.folder / "waves"):
             if not self.workspace.has("waves"):
-                self.workspace.save("waves", {}, self.converter.arrange(self._attention, self.context))
+                trials = partial(cheapest_layers, self.model, text.for_trials, self.workspace.folder)
+                waves = self.converter.arrange(self._attention, self.context)
+                waves += self.converter.choose_layers(self._attention, trials, self.context)
+                self.workspace.save("waves", {}, waves)
         return self.workspace.record("waves")
 
     def solve(self, waves: Waves) -> None:
@@ -133,7 +138,8 @@ class _ClosedForm:
     def _attention(self, layer: int) -> Attention:
         matrices = self.linear(layer) or Block(self.model, layer).matrices()
         rows = self.converter.source_rows(self.model.device)
-        return Attention(matrices, rows, Statistics(**self._saved(f"statistics-{layer}")), layer)
+        saved = self._saved(f"statistics-{layer}")
+        return Attention(matrices, rows, Statistics(*(saved[name] for name in Statistics._fields)), layer)
 
     def _saved(self, name: str) -> dict[str, torch.Tensor]:
         return {key: read().to(self.model.device) for key, read in self.calibration.tensors(name).items()}

@@ -48,7 +48,7 @@ class StatisticsSum:
     def __init__(self, geometry: Geometry, hidden: int, context: int, device: torch.device) -> None:
         self._edges = distance_edges(context).to(device)
         zeros, size = partial(torch.zeros, device=device), geometry.head_dim
-        self._window_costs, self._sink_shares = zeros(len(self._edges)), zeros(2, geometry.heads)
+        self._sink_shares = zeros(2, geometry.heads)
         self._key_inputs, self._value_inputs, self._first_inputs = zeros(3, hidden + 1, hidden + 1)
         self._key_importance, self._value_importance = zeros(2, geometry.heads, size, size)
         self._distances, self._at_first = zeros(geometry.heads, len(self._edges) - 1), zeros(geometry.heads)
@@ -57,7 +57,7 @@ class StatisticsSum:
     def sums(self) -> list[Tensor]:
         inputs = [self._key_inputs, self._value_inputs, self._first_inputs]
         by_head = [self._key_importance, self._value_importance, self._distances, self._at_first, self._sink_shares]
-        return [*inputs, *by_head, self._window_costs]
+        return [*inputs, *by_head]
 
     def add(self, batch: Attended) -> None:
         rows, heads, context = _queries(batch.answers), len(batch.query), int(self._edges[-1])
@@ -70,10 +70,9 @@ class StatisticsSum:
         bias = torch.where((distances >= 0) & (distances <= context), 0.0, -torch.inf)
         bins = torch.bucketize(distances.clamp(0, context - 1), self._edges, right=True) - 1
         bins = bins.masked_fill(first, bin_count).flatten()  # What goes to a first token is put in one more bin.
-        last_beyond = (torch.searchsorted(places, places[rows, None] - self._edges, right=True) - 1).clamp(min=0)
         by_key, by_value = gradient.new_zeros(2, len(first))
         by_query, by_output = gradient.new_zeros(2, heads, len(rows))
-        by_window, is_late = gradient.new_zeros(last_beyond.shape), (batch.positions[rows] >= _WELL_INTO_A_TEXT).float()
+        is_late = (batch.positions[rows] >= _WELL_INTO_A_TEXT).float()
         self._sink_shares[1] += is_late.sum()
         query_sizes, gradient_sizes = unrotated_query.square().sum(-1), gradient.square().sum(-1)
         for head in range(heads):  # One at a time, so that its scores stay in the processor's cache.
@@ -84,9 +83,6 @@ class StatisticsSum:
             effects *= shares
             self._sink_shares[0, head] += is_late @ shares @ first.float()
             shares *= ~first
-            # Dropping keys moves the output by their effect over the share that is left.
-            lost, dropped = (each.cumsum(1).gather(1, last_beyond) for each in (effects * ~first, shares))
-            by_window += lost / (1 - dropped).clamp(min=1e-3)
             weights = effects.square_()
             by_query[head] = weights.sum(1)
             by_key += weights.mul_(query_sizes[head, :, None]).sum(0)
@@ -96,7 +92,6 @@ class StatisticsSum:
             squares = shares.square_()
             by_output[head] = squares.sum(1)
             by_value += gradient_sizes[head] @ squares
-        self._window_costs += by_window.square().sum(0)
         inputs = functional.pad(batch.inputs, (0, 1), value=1.0)
         # The root, or a few delimiters would be all that the values serve. For keys that harms lookups.
         evener = by_value.sqrt() * by_value.sum() / by_value.sqrt().sum().clamp(min=1e-30)
@@ -125,7 +120,6 @@ class StatisticsSum:
             distances=functional.normalize(distances, p=1),
             first_input=self._first_inputs[-1] / self._first_inputs[-1, -1],
             sink_shares=self._sink_shares[0] / self._sink_shares[1].clamp(min=1),
-            window_costs=self._window_costs.clone(),
         )
 
 

@@ -32,6 +32,8 @@ _SHARE_OF_DRILLS = 5 / 9
 _OPENING_LENGTH, _WINDOW_TOKENS_PER_OPENING = 3, 32
 # Several times the text that is needed is read, so that the windows come from many documents.
 _TOKENS_READ_PER_TOKEN_USED = 8
+# Enough keys to be hard to tell apart, in few enough windows to be read quickly. These have not been tuned.
+_KEYS_IN_A_TRIAL, _WINDOWS_IN_A_TRIAL = 16, 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class FitText:
     """What was read of the user's text, but for the held-out part."""
     corruption: SpanCorruption | None = None
     long: tuple[Packed, ...] = ()
+    for_trials: tuple[Packed, ...] = ()
+    """Lookups across most of the context, with a window's worth of prose before their questions."""
 
     @property
     def schedule(self) -> Schedule:
@@ -101,7 +105,15 @@ def decoder_text(model: BlockwiseModel, data: str, plan: Plan, context: int, see
     unseen: list[Batch] = [each.opened_by(opening) for each in _windows_of(held_out, plan.held_out, window, random)]
     passage = text.take(np.arange(min(plan.long, context)), mode="wrap")
     long = (Drills(passage, tokenizer, Random(seed)).lookups().opened_by(opening),) if len(passage) > window else ()
-    return FitText(plan, unseen, windows, text[: 0 if data == SELF else None], long=long)
+    chooser = Random(f"trials {seed}")
+    for_trials = tuple(
+        Drills(prose.token_ids.numpy(), tokenizer, chooser)
+        .lookups(_KEYS_IN_A_TRIAL)
+        .opened_by(opening)
+        .with_jump(context, chooser, at_least=0.6)
+        for prose in _windows_of(text, plan.held_out, min(context, _WINDOWS_IN_A_TRIAL * window), random)
+    )
+    return FitText(plan, unseen, windows, text[: 0 if data == SELF else None], long=long, for_trials=for_trials)
 
 
 def corrupted_text(

@@ -39,8 +39,6 @@ class Statistics(NamedTuple):
     """[hidden + 1]: the mean of the first tokens' inputs."""
     sink_shares: Tensor = torch.zeros(0)
     """[heads]: how much attention goes to the first token, well into a text."""
-    window_costs: Tensor = torch.zeros(0)
-    """For each edge of those bins, the loss from not seeing that far back, but for the first token."""
 
 
 @dataclass(frozen=True)

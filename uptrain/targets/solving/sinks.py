@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Attention, Projections, Statistics
+from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Projections, Statistics
 from uptrain.targets.solving.rotation import Rows
 
 NO_SINK = -1e4
@@ -18,10 +18,6 @@ NO_SINK = -1e4
 _LEAST_SHARE_OF_A_SINK = 0.15
 # Ten times this is slightly worse on SmolLM2-135M.
 _RIDGE = 1e-3
-# Beside `window_costs`, by what single layers of SmolLM2-1.7B cost its lookups across 5,000 positions. Without this,
-# two layers that read the position look the cheapest of all, and windowing them takes recall at 8k to nothing.
-_WEIGHT_OF_THE_DRIFT = 10
-_DISTANCES_TRIED = 64
 
 
 def with_sinks(
@@ -30,14 +26,15 @@ def with_sinks(
     """The matrices have biases, and `scale` is the scores'. Also returns each head's logit."""
     query, key, value, output = (each.double() for each in matrices)
     heads = len(query) // len(rows)
-    if not _has_a_sink(statistics):
-        return matrices, torch.full([heads], NO_SINK)
+    if statistics.sink_shares.mean() < _LEAST_SHARE_OF_A_SINK:
+        return matrices, torch.full([heads], NO_SINK, device=query.device)
     first, usual, is_first = _first_and_usual_inputs(statistics)
 
     def by_query_head(cached: Tensor) -> Tensor:
         return cached.view(-1, len(rows), 1).repeat_interleave(len(query) // len(key), dim=0)
 
-    turn = _turns(rows, frequencies[0], torch.arange(window), key).mean(1, keepdim=True)
+    speeds = functional.pad(frequencies, (0, 1)).to(key)[rows.waves, None]
+    turn = torch.exp(1j * speeds * torch.arange(window).to(key)).mean(1, keepdim=True)
     sink_key, sink_value = key @ first, value @ first
     shift = sink_key * turn.abs().square().repeat(len(key) // len(rows), 1)[:, 0]
     left = by_query_head(sink_key - shift)
@@ -48,29 +45,6 @@ def with_sinks(
     value[:, -1] -= sink_value
     output[:, -1] += output[:, :-1] @ by_query_head(sink_value).flatten()
     return Projections(*(each.float() for each in (query, key, value, output))), scale * logits.sum((1, 2)).float()
-
-
-def cost_of_a_fixed_sink(attention: Attention, frequencies: Tensor, window: int, context: int) -> Tensor:
-    """The real sink's score changes with its distance, and some layers read the position from that."""
-    statistics, rows, key = attention.statistics, attention.rows, attention.matrices.key.double()
-    if not _has_a_sink(statistics):
-        return key.new_zeros(())
-    near = _turns(rows, frequencies[0], torch.arange(window), key).mean(1, keepdim=True)
-    drift = _turns(rows, frequencies[-1], torch.linspace(window, context, _DISTANCES_TRIED), key) - near
-    sink = attention.by_query_head(key @ statistics.first_input.double()[: key.shape[1], None])
-    changes = drift.real * sink + drift.imag * rows.quarter_back(sink)
-    by_head = (changes * (statistics.key_importance.double() @ changes)).sum(1).mean(1)
-    return _WEIGHT_OF_THE_DRIFT * by_head @ statistics.sink_shares.double()
-
-
-def _has_a_sink(statistics: Statistics) -> bool:
-    return bool(statistics.sink_shares.mean() >= _LEAST_SHARE_OF_A_SINK)
-
-
-def _turns(rows: Rows, frequencies: Tensor, distances: Tensor, beside: Tensor) -> Tensor:
-    """[rows, distances]"""
-    speeds = functional.pad(frequencies, (0, 1)).to(beside)[rows.waves, None]
-    return torch.exp(1j * speeds * distances.to(beside))
 
 
 def _first_and_usual_inputs(statistics: Statistics) -> tuple[Tensor, Tensor, Tensor]:
