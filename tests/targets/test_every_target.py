@@ -123,6 +123,8 @@ def test_eval_measures_the_real_cache_and_the_models_own_answers(halved, source,
     padded = {"attention_mask": (torch.arange(9) >= torch.tensor([[0], [4]])).long(), "max_new_tokens": 6}
     ours = load_model(open_checkpoint(locate(str(halved))), torch.float32, torch.device("cpu"))
     assert torch.equal(ours.generate(ids, **padded), tiny.load(halved).generate(ids, **padded))
+    continued = ours(ids[:, 5:], cache=ours(ids[:, :5]).past_key_values).logits
+    torch.testing.assert_close(continued, tiny.load(halved)(ids).logits[:, 5:], atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
@@ -130,5 +132,5 @@ def test_the_benchmark_decodes_the_models_own_logits(halved):
     model, ids = tiny.load(halved), torch.randint(tiny.VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
     decoder = Decoder(model, ids[:, :10], context=12, steps=2)
     stepped = torch.stack([decoder.step(ids[:, place, None]) for place in (10, 11)], dim=1)
-    torch.testing.assert_close(stepped, model(ids).logits[:, 10:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(stepped, tiny.load(halved)(ids).logits[:, 10:], atol=1e-4, rtol=0)
     assert decoder.cache_bytes == 4 * 2 * Size.of(tiny.config_of(halved)).cached_values(12)

@@ -8,7 +8,9 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 
 from uptrain.checkpoint.attention import PADDED_ATTENTION
 from uptrain.checkpoint.config import auto_class, has_sinks
+from uptrain.checkpoint.latent_attention import read_latents_in_place
 from uptrain.checkpoint.reader import Checkpoint
+from uptrain.checkpoint.servers import LATENT_TYPE
 from uptrain.checkpoint.tokenizer import order_merges_by_score, within_embedding
 from uptrain.errors import UserError, one_line
 from uptrain.families import FAMILIES
@@ -42,6 +44,8 @@ def load_model(
         or (lacks_kernel and not model.config.is_encoder_decoder)
     ):
         model.config._attn_implementation = PADDED_ATTENTION
+    if model.config.model_type == LATENT_TYPE:
+        read_latents_in_place(model)
     return model if spread else model.to(device)
 
 

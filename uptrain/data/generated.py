@@ -27,9 +27,10 @@ Purpose = Literal["calibration", "training", "held out", "evaluation"]
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 """Supplies zeros of a shape."""
 
-_CACHE_BYTES_ON_CPU = 2**30
 _MAX_ROWS = 256
 _CALIBRATION_ROWS = 24
+# In tokens. In fewer, a chat would seldom reach the end of an answer.
+_SHORTEST_CHAT = 256
 # Tokens times parameters that take a day at best: a CPU manages about 100 GFLOP/s, and a GPU that writes a few
 # hundred texts at a time about 25 TFLOP/s. Below a certain size, Python's overhead sets the pace instead.
 _A_DAYS_WRITING = {"cpu": 5 * 10**15, "cuda": 10**18}
@@ -86,13 +87,12 @@ def generate_documents(
     start = next((i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id) if i is not None), None)
     if start is None:
         raise UserError("`self` needs a tokenizer with a BOS or EOS token to start from. Give real text instead.")
-    room = tokens_that_fit(model)
+    form, chooser = ChatForm.of(tokenizer), Random(f"{seed} {purpose}")
     if purpose == "calibration":
         # A step costs about the same for one row as for many, and a fit joins short texts into its windows.
-        length = max(2, min(length, min(tokens, room) // _CALIBRATION_ROWS))
-    rows = min(_MAX_ROWS, max(1, min(tokens, room) // length))
+        length = min(length, max(_SHORTEST_CHAT if form else 2, tokens // _CALIBRATION_ROWS))
+    rows = min(_MAX_ROWS, max(1, min(tokens, tokens_that_fit(model)) // length))
     random = np.random.default_rng([seed, *purpose.encode()])
-    form, chooser = ChatForm.of(tokenizer), Random(f"{seed} {purpose}")
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
 
         def note(count: int) -> None:
@@ -115,8 +115,7 @@ def generate_documents(
 
 def tokens_that_fit(model: PreTrainedModel) -> int:
     """In a cache that leaves most of the memory free."""
-    room = _CACHE_BYTES_ON_CPU if model.device.type == "cpu" else free_memory(model.device) // 4
-    return room // (4 * Geometry.of(model.config).kv_values_per_token)
+    return free_memory(model.device) // 4 // (4 * Geometry.of(model.config).kv_values_per_token)
 
 
 @torch.no_grad()

@@ -1,12 +1,9 @@
 """Decode as a server does: into a cache that is allocated once, reading each K and V once for its whole group.
 
 transformers' usual cache is copied at every step, and so are the windowed layers of its fixed one, whose K and V are
-repeated for each query head. A latent it expands to every head's K and V.
-Timing any of those would say more about those copies than about the model.
+repeated for each query head. Timing those would say more about those copies than about the model.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel, StaticCache, StaticLayer
 
+from uptrain.checkpoint.latent_attention import latent_attention, read_latents_in_place
 from uptrain.checkpoint.loading import cache_argument
 
 _GROUPED_DECODING, _LATENT_DECODING = "uptrain_grouped_decoding", "uptrain_latent_decoding"
@@ -28,7 +26,7 @@ class Decoder:
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, prompt: Tensor, context: int, steps: int) -> None:
         self.model = model
-        self._latent_attentions = [module for module in model.modules() if hasattr(module, "expand_kv")]
+        self._attention = _LATENT_DECODING if read_latents_in_place(model) else _GROUPED_DECODING
         self.cache = StaticCache(config=model.config, max_cache_len=context)
         prefilled = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
         self.cache.layers = [
@@ -44,10 +42,10 @@ class Decoder:
     def step(self, token_ids: Tensor) -> Tensor:
         """[batch, 1] to the next logits."""
         config, usual = self.model.config, self.model.config._attn_implementation
-        config._attn_implementation = _LATENT_DECODING if self._latent_attentions else _GROUPED_DECODING
+        config._attn_implementation = self._attention
         try:
             cache = {cache_argument(self.model): self.cache}
-            with _latents_unexpanded(self._latent_attentions), sdpa_kernel(_KERNELS):
+            with sdpa_kernel(_KERNELS):
                 return self.model(token_ids, **cache, use_cache=True).logits[:, -1]
         finally:
             config._attn_implementation = usual
@@ -76,30 +74,6 @@ class _Ring(StaticLayer):
         return self.length
 
 
-@contextmanager
-def _latents_unexpanded(attentions: list[Any]) -> Iterator[None]:
-    for attention in attentions:
-        attention.expand_kv = lambda *cached: cached
-    try:
-        yield
-    finally:
-        for attention in attentions:
-            del attention.expand_kv
-
-
-def _latent_decoding(
-    module: Any, query: Tensor, latent: Tensor, rotating: Tensor, attention_mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    """The latent's readers are applied to the one query and the one output, and not to every cached token."""
-    widths = module.qk_nope_head_dim, module.v_head_dim
-    for_keys, for_values = module.kv_b_proj.weight.unflatten(0, (query.shape[1], -1)).split(widths, dim=1)
-    latent, rotating, query = latent[:, 0], rotating[:, 0], query[:, :, 0] * options["scaling"]
-    absorbed = torch.einsum("bhs,hsr->bhr", query[..., : widths[0]], for_keys)
-    scores = torch.baddbmm(query[..., widths[0] :] @ rotating.mT, absorbed, latent.mT)
-    mixed = scores.softmax(-1, dtype=torch.float32).to(latent.dtype) @ latent
-    return torch.einsum("bhr,hvr->bhv", mixed, for_values)[:, None], None
-
-
 def _grouped_decoding(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
@@ -115,4 +89,4 @@ def _grouped_decoding(
 
 
 AttentionInterface.register(_GROUPED_DECODING, _grouped_decoding)
-AttentionInterface.register(_LATENT_DECODING, _latent_decoding)
+AttentionInterface.register(_LATENT_DECODING, latent_attention)
