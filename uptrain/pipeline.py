@@ -16,6 +16,8 @@ from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest, read_versioned
 from uptrain.checkpoint.origin import as_source
 from uptrain.checkpoint.reader import Checkpoint, hosted_config, open_checkpoint, read_config
+from uptrain.checkpoint.rounding import require_roundable
+from uptrain.checkpoint.sizing import Size
 from uptrain.data.identity import SHORT_FINGERPRINT, data_identity, with_present_identities
 from uptrain.data.mixture import Mixture
 from uptrain.errors import UserError
@@ -147,6 +149,11 @@ def _checked_stages(
     target, converter = convert.check_inputs(conversion, locate(conversion.model))
     training.check_inputs(uptraining, parse_config(converter.config()))
     test_sets, mixture = evaluation.check_inputs(comparison), Mixture.of(uptraining.data)
+    if labels:  # The models to compare are this run's own.
+        for kind in comparison.round_others:
+            require_roundable(str(target), Size.of(converter.config()), converter.source.is_encoder_decoder, kind)
+        if (comparison.context or 0) > converter.context:
+            raise UserError(f"eval's --context is more than the result's context of {converter.context} tokens.")
     assert conversion.out
     return [
         _Stage(

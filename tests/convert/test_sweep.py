@@ -36,6 +36,9 @@ def test_one_calibration_serves_every_shape_and_the_printed_command(source, corp
         assert kl[kind, None, 0.5] < kl[kind, None, 0.25] != kl[kind, "fp8", 0.125]
         assert rows[kind, None, 0.25]["requests"] > 3.9 * rows["original", None, 1]["requests"]
     assert "with its cache in fp8 loses less" in printed and str(source.parent) not in stored
+    half, quarter = json.loads(stored)["best"]
+    assert (half["stacked"], quarter["stacked"]) == (None, half["options"] + " + fp8")
+    assert f"{quarter['stacked']} loses less" in printed and "which loads in transformers" in printed
     assert b"original, rounded" in Path("source-sweep", CHART).read_bytes()
 
     command = shlex.split(next(line for line in printed.splitlines() if " convert " in line))

@@ -59,10 +59,10 @@ def test_the_users_prompts_and_ours_are_answered_through_the_template_and_faults
 def test_a_base_model_has_no_chat_task_but_continues_the_users_prompts(source):
     with pytest.raises(UserError, match="chat needs models with a chat template"):
         evaluate(EvalSettings(models=[source], out="eval", tasks="chat"))
-    Path("mine.txt").write_text("the old cat")
+    Path("mine.txt").write_text("the old cat\nthe dog")
     options = {"tasks": "recall", "limit": 1, "prompts": "mine.txt"}
     score = evaluate(EvalSettings(models=[source], out="eval", **options)).models[0].scores["chat"]
-    assert (score.prompts["chat"], score.total, score.value) == ("the old cat", 1, 1)
+    assert (score.prompts["chat"], score.count, score.value) == ("the old cat", 2, 1)
 
 
 def test_prompts_are_read_from_logged_chats_and_bad_ones_refused(tmp_path):

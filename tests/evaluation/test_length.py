@@ -18,6 +18,7 @@ from uptrain.evaluation.reach import reach_of
 from uptrain.evaluation.subject import Subject
 from uptrain.evaluation.writing import Prompt, Writer
 from uptrain.report.results import Reach
+from uptrain.report.verdict import reach_note
 from uptrain.runtime.launch import Launch
 from uptrain.settings import EvalSettings
 
@@ -59,7 +60,10 @@ def test_windows_are_scored_and_sized_at_the_context_of_their_conversion(windowe
     assert ours.kv_bytes_per_token == full.kv_bytes_per_token
     assert ours.cache_share(full) == (WINDOW + MADE_FOR) / (2 * MADE_FOR)
     assert {answer.length for answer in ours.scores["recall"].answers} == {256, MADE_FOR}
-    assert full.scores["kl"].value > 0
+    assert full.scores["kl"].value > 0 and reach_note(results).endswith("which covers the context.")
+    shorter = results.model_copy(deep=True)
+    del shorter.models[0].scores["long_perplexity"].windows[2:]
+    assert reach_note(shorter).endswith("reaches only 80.")
 
     ids = torch.tensor(tiny.tokenizer()((data_dir / "wikitext2/wiki.test.raw").read_text()).input_ids[:MADE_FOR])
     losses = functional.cross_entropy(tiny.load(windowed)(ids[None]).logits[0, :-1], ids[1:], reduction="none")
@@ -102,6 +106,13 @@ def test_the_reach_stops_at_time_or_memory_and_knows_which(tmp_path, monkeypatch
     assert reach_of(subjects, 10**6) == Reach(context=10**6, longest=2**15, limit="memory")
     with pytest.raises(UserError, match="more than the models' context"):
         reach_of(subjects, 2**20)
+
+
+def test_the_reach_is_that_of_a_stretched_context(tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+    model = tiny.save(tiny.model(max_position_embeddings=64, rope_parameters=rope), tmp_path / "model")
+    subject = Subject(open_checkpoint(locate(str(model))), EvalSettings(models=[model], out="o"), Launch(CPU))
+    assert reach_of([subject], None) == Reach(context=256, longest=256)
 
 
 def test_recall_goes_out_to_the_reach_unless_its_lengths_are_named():

@@ -107,7 +107,9 @@ def test_each_rounding_is_a_row_with_its_own_size_and_answers(data_dir, tmp_path
     none, fp8, q8_0, q4_0, *_ = (model.scores["kl"].value for model in results.models)
     assert none == 0 < q8_0 < fp8 < q4_0
     assert len({model.scores["gsm8k_loss"].value for model in results.models}) == 6
-    assert results.judged.label == "half" and "half + fp8" in capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
+    assert results.judged.label == "half" and "half + fp8" in printed
+    assert "+ q8_0 has a lower KL" in printed and "It loads in transformers, vLLM" in printed
 
 
 def test_what_no_server_can_round_is_refused_before_any_scoring(source, corpus, capsys):

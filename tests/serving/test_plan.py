@@ -53,10 +53,26 @@ def test_figures_worked_by_hand(tmp_path):
     assert eight.budgets[1].gpu_hours == pytest.approx(112, abs=1)
     longer = planned(tmp_path, LLAMA_2, gpu="a100", tokens="1B", seq_len="32k")
     assert longer.options[2].budgets[1].gpu_hours == pytest.approx(183, abs=1)  # Attention is then 8.6.
-    half = result.windows[0]
+    half = result.windows[1]
     assert half.options == "--window 512 --windowed-layers 16" and half.bits16.bytes == now.bits16.bytes * 9 // 16
     assert "GPU-hours for 100B tokens" in str(result)
     assert planned(tmp_path, LLAMA_2, gpu_memory=24, gpu_bandwidth=1000).options[0].bits16.requests == 4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "mistral", "sliding_window": 1024},
+        {"model_type": "phi3", "partial_rotary_factor": 0.75},
+        {
+            "model_type": "granite_swa",
+            "sliding_window": 512,
+            "layer_types": ["sliding_attention", "full_attention"] * 16,
+        },
+    ],
+)
+def test_no_windows_are_listed_where_convert_has_none_to_give(changes, tmp_path):
+    assert planned(tmp_path, LLAMA_2).windows and not planned(tmp_path, LLAMA_2 | changes).windows
 
 
 def test_tensor_parallel_sizes_and_caches_that_are_copied(tmp_path):

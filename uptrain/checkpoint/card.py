@@ -19,6 +19,10 @@ _SERVING_COMMANDS: dict[Server, str] = {
     "sglang": "python -m sglang.launch_server --model-path .",
     "llama.cpp": "uptrain export . --gguf model.gguf\nllama-server --model model.gguf",
 }
+_ROUNDING = (
+    "Rounding about halves the cache again: add `--kv-cache-dtype fp8_e4m3` for vLLM and SGLang, or "
+    "`--cache-type-k q8_0 --cache-type-v q8_0` for llama.cpp. `uptrain eval --round-others` measures what that costs."
+)
 
 
 def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None:
@@ -64,7 +68,7 @@ def _serving(config: dict[str, Any]) -> list[str]:
         else:
             lines += ["", f"{name_of(server)}:", "", "```sh", command, "```"]
             lines += ["", WINDOWS_IN_LLAMA_CPP] * (server == "llama.cpp" and config["model_type"] == WINDOWED_TYPE)
-    return lines
+    return lines + ["", _ROUNDING] * any(not refusal(server, config) for server in _SERVING_COMMANDS)
 
 
 def _licence_in(card: Path) -> dict[str, Any]:

@@ -67,10 +67,14 @@ def name_of(server: Server) -> str:
     return _NAMES[server]
 
 
+def servers_for(config: dict[str, Any]) -> list[str]:
+    return [name_of(server) for server in SERVERS if not refusal(server, config)]
+
+
 def where_it_loads(config: dict[str, Any]) -> str:
     if config["model_type"] in _WITH_MODELLING_FILE:
         return "The output will load in transformers alone, with trust_remote_code=True: no stock class can hold it."
-    *others, last = [name_of(server) for server in SERVERS if not refusal(server, config)]
+    *others, last = servers_for(config)
     exported = " (after `uptrain export`)" * (last == "llama.cpp")
     older = " Older versions of vLLM assume that phi's heads are ungrouped." * (config["model_type"] == "phi")
     older += f" {WINDOWS_IN_LLAMA_CPP}" * bool(exported and config["model_type"] == WINDOWED_TYPE)

@@ -183,7 +183,7 @@ def _announce(
         )
         log.info("Chose %s, which keeps %.1f%% of the cache%s.", target, 100 * share, when)
     full = after.windows.count(None)
-    if settings.window and (added := layers_added_by_vllm(len(after.windows) - full, full)):
+    if converter.adds_windows and (added := layers_added_by_vllm(len(after.windows) - full, full)):
         log.warning("Note: with this many windowed layers, vLLM reserves a whole cache for %d more layers.", added)
     if converter.adds_windows:
         log.info("The fit's own figures are on short texts. Check the result at length, with `uptrain eval`.")

@@ -44,16 +44,17 @@ Turns = list[Record]
 
 
 class Talk:
-    """The same prompts for all the models: the user's own first, and then ours."""
+    """The same prompts for all the models: all of the user's own first, and then ours."""
 
     name = CHAT
 
     def __init__(self, settings: EvalSettings, has_template: bool, context: int) -> None:
         self._has_template = has_template
         self._answer_tokens = min(context // 2, settings.answer_tokens or _ANSWER_TOKENS)
-        lists = [read_prompts(settings.prompts) if settings.prompts else [], [*map(_asked, _PROMPTS)] * has_template]
-        self.total = sum(map(len, lists))
-        self.chats = [chats[n] for chats in lists for n in sets.sample(len(chats), settings.limit, settings.seed)]
+        users = read_prompts(settings.prompts) if settings.prompts else []
+        ours = [*map(_asked, _PROMPTS)] * has_template
+        self.total = len(users) + len(ours)
+        self.chats = users + [ours[n] for n in sets.sample(len(ours), settings.limit, settings.seed)]
         if not has_template and any(len(turns) > 1 for turns in self.chats):
             raise UserError(f"{settings.prompts} holds chats of several turns, but a model has no chat template.")
 

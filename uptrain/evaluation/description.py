@@ -3,6 +3,7 @@
 from typing import Any
 
 from uptrain.checkpoint.manifest import Stage
+from uptrain.checkpoint.servers import servers_for
 from uptrain.evaluation.cache_size import kv_values
 from uptrain.evaluation.speed import predicted_speeds
 from uptrain.evaluation.subject import Subject
@@ -43,6 +44,7 @@ def _history(subject: Subject) -> dict[str, Any]:
     layers = subject.conversion.results.get("layers", []) if subject.conversion else []
     checks = [row for row in read_metrics(subject.checkpoint.location.folder) if "held_out_perplexity" in row]
     return {
+        "servers": servers_for(subject.checkpoint.raw_config) if subject.conversion else [],
         "layer_errors": [layer["error"] for layer in layers],
         "training_curve": [(int(row["tokens"]), row["held_out_perplexity"]) for row in checks],
         "teacher_perplexity": checks[-1].get("source_perplexity") if checks else None,

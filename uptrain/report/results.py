@@ -139,6 +139,8 @@ class ModelResult(BaseModel):
     predicted_speeds: dict[int, float] = {}
     """By the number of requests, each of the whole context: the roofline of decoding, in tokens a second."""
     steps: list[Step] = []
+    servers: list[str] = []
+    """Those that load it, if uptrain converted it."""
     layer_errors: list[float] = []
     training_curve: list[tuple[int, float]] = []
     """Tokens, and perplexity on the run's own held-out text."""

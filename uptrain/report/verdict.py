@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from uptrain.report.results import LOSS, SPEED_CARD, ModelResult, Results, Score
 from uptrain.report.summary import Table, change_in_words, title_of, verdict_in_words
+from uptrain.settings.evaluation import LONG_PERPLEXITY
 from uptrain.settings.numbers import bytes_in_words
+from uptrain.settings.rounding import ABOUT_AS_SMALL
 
+_AT_LENGTH = ("recall", LONG_PERPLEXITY)
 _LIMITS = {
     "time": "Longer texts take too long on a CPU, but --context {context} tests them anyway.",
     "memory": "Longer texts don't fit in this machine's memory.",
@@ -47,7 +50,7 @@ def headline(results: Results) -> str:
 
 def findings(results: Results) -> list[Finding]:
     first, last = results.models[0], results.judged
-    return [] if last is first else [_cache_saved(results), _scores_kept(last), *_speed_gained(results)]
+    return [] if last is first else [_cache_saved(results), _scores_kept(results), *_speed_gained(results)]
 
 
 def choices_table(results: Results) -> Table:
@@ -64,15 +67,20 @@ def choices_table(results: Results) -> Table:
 
 def reach_note(results: Results) -> str | None:
     """A window costs nothing in a text that it covers, so the reader has to know how long the texts were."""
-    scores = results.models[0].scores.values()
-    lengths = [answer.length or 0 for score in scores for answer in score.answers]
-    lengths += [window.position or 0 for score in scores for window in score.windows]
-    if not (reach := results.reach) or not (tested := max(lengths, default=0)):
+    reached = {
+        task: max([0, *(each.length or 0 for each in score.answers), *(each.position or 0 for each in score.windows)])
+        for task, score in results.models[0].scores.items()
+    }
+    if not (reach := results.reach) or not (tested := max(reached.values(), default=0)):
         return None
+    shorter = [
+        f"But {title_of(task)} reaches only {n:,}." for task, n in reached.items() if n < tested and task in _AT_LENGTH
+    ]
     if tested >= reach.context:
-        return f"Tested in texts of up to {tested:,} tokens, which covers the context."
-    reason = _LIMITS[reach.limit].format(context=reach.context) if reach.limit and tested == reach.longest else ""
-    return f"Tested only in texts of up to {tested:,} tokens, of a context of {reach.context:,}. {reason}".strip()
+        return " ".join([f"Tested in texts of up to {tested:,} tokens, which covers the context.", *shorter])
+    reason = [_LIMITS[reach.limit].format(context=reach.context)] if reach.limit and tested == reach.longest else []
+    opening = f"Tested only in texts of up to {tested:,} tokens, of a context of {reach.context:,}."
+    return " ".join([opening, *reason, *shorter])
 
 
 def gate(results: Results) -> str | None:
@@ -89,16 +97,33 @@ def _cache_saved(results: Results) -> Finding:
         detail = f"A request of {results.reach.context:,} tokens takes {after} instead of {before}."
     else:
         detail = f"A token takes {last.kv_bytes_per_token:,} bytes instead of {first.kv_bytes_per_token:,}."
+    if last.servers:
+        detail += f" It loads in {', '.join(last.servers)}."
     return Finding("Cache saved", f"{1 - last.cache_share(first):.0%}", detail)
 
 
-def _scores_kept(model: ModelResult) -> Finding:
+def _scores_kept(results: Results) -> Finding:
+    model = results.judged
     kept = sorted(model.kept.items(), key=lambda pair: pair[1])
     if not kept:
         return Finding("Scores kept", "unknown", "No task gave a score above chance to compare with.")
     ends = dict.fromkeys(f"{share:.0%}" for _, share in (kept[0], kept[-1]))
     shares = (f"{title_of(task)} {share:.0%}{_caveat(model.scores[task])}" for task, share in kept)
-    return Finding("Scores kept", " to ".join(ends), ", ".join(shares) + ".")
+    but = f" With a cache about as small, {rival.label} has a lower KL." if (rival := _rounded_rival(results)) else ""
+    return Finding("Scores kept", " to ".join(ends), f"{', '.join(shares)}.{but}")
+
+
+def _rounded_rival(results: Results) -> ModelResult | None:
+    """The first model with its cache rounded, if that does better. KL is the one score with next to no noise."""
+    first, last = results.models[0], results.judged
+    rivals = [
+        model
+        for model in results.models
+        if model.rounding and model.fingerprint == first.fingerprint and "kl" in model.scores
+        if model.cache_share(first) <= ABOUT_AS_SMALL * last.cache_share(first)
+        if model.scores["kl"].value < last.scores["kl"].value
+    ]
+    return min(rivals, key=lambda model: model.scores["kl"].value, default=None)
 
 
 def _speed_gained(results: Results) -> list[Finding]:

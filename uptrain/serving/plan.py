@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.roofline import Serving
+from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.checkpoint.sizing import Size, training_flops
 from uptrain.runtime.folders import read_json_object
 from uptrain.runtime.tables import text_table
@@ -104,9 +105,8 @@ def plan(settings: PlanSettings) -> Plan:
     serving = Serving.of(size, card, context, settings.gpus)
     pretraining = settings.pretrain_tokens or _USUAL_PRETRAINING
     budgets = [round(_PAPERS_SHARE * pretraining), *filter(None, [settings.tokens])]
-    targets = (
-        [target for kind in TARGETS for target in kind.usual(raw, context)] if size.windows and not size.latent else []
-    )
+    is_convertible = size.windows and not size.latent and raw.get("model_type") != WINDOWED_TYPE
+    targets = [target for kind in TARGETS for target in kind.usual(raw, context)] if is_convertible else []
     shapes = {"": size} | {str(target): target.resized(size) for target in targets}
     options = {
         name: Option(
@@ -126,7 +126,9 @@ def plan(settings: PlanSettings) -> Plan:
         for name, shape in shapes.items()
     }
     latents = [options.pop(name) for name, shape in shapes.items() if name and shape.latent]
-    windows = [options.pop(str(target)) for target in targets if "window" in target.options]
+    windows = [
+        options.pop(name) for name, shape in shapes.items() if not shape.latent and shape.windows != size.windows
+    ]
     notes = [f"Weights are 16-bit, and {USABLE_MEMORY:.0%} of the memory is used. Tokens/s is a roofline bound."]
     if targets:
         notes.append(

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from uptrain.targets.converter import Converter
 
 _USUAL_WINDOW = 512
-# Recall needs a few layers that see everything.
-_USUAL_SHARES = (1 / 2, 2 / 3, 3 / 4)
+# The first is the default. Recall needs a few layers that see everything.
+_USUAL_SHARES = (1 / 2, 1 / 3, 2 / 3, 3 / 4)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Windowed(Target):
     def within(cls, values: int, source: Size, context: int | None) -> Iterator[Self]:
         if not context or context <= _USUAL_WINDOW:
             return
-        for layers in dict.fromkeys(_unpadded_count(share, len(source.windows)) for share in _USUAL_SHARES):
+        for layers in dict.fromkeys(_unpadded_count(share, len(source.windows)) for share in sorted(_USUAL_SHARES)):
             alone = cls(_USUAL_WINDOW, layers)
             room = int(values * len(source.windows) * context / alone.resized(source).cached_tokens(context))
             if room >= source.values_per_layer:
@@ -50,7 +50,11 @@ class Windowed(Target):
     @classmethod
     def usual(cls, raw: dict[str, Any], context: int) -> Iterator[Self]:
         source = Size.of(raw)
-        if raw.get("model_type") in LLAMA_BLOCKS:
+        turns_whole_heads = (raw.get("rope_parameters") or {}).get(
+            "partial_rotary_factor", raw.get("partial_rotary_factor", 1)
+        ) == 1
+        has_own_window = any(window and window < context for window in source.windows)
+        if raw.get("model_type") in LLAMA_BLOCKS and turns_whole_heads and not has_own_window:
             shapes = cls.within(source.values_per_layer, source, context)
             yield from (shape for shape in shapes if not shape.grouped)
 

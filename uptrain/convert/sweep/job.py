@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.roofline import Serving
 from uptrain.checkpoint.rounding import require_roundable
+from uptrain.checkpoint.servers import servers_for
 from uptrain.checkpoint.sizing import Size
 from uptrain.convert.assembly import assembled
 from uptrain.convert.fit.closed_form import solve_decoder
@@ -28,14 +29,11 @@ from uptrain.runtime.launch import Launch
 from uptrain.runtime.progress import log
 from uptrain.settings import SweepSettings
 from uptrain.settings.gpus import CARDS
-from uptrain.settings.rounding import BITS, BLOCK, Rounding
+from uptrain.settings.rounding import ABOUT_AS_SMALL, BITS, BLOCK, Rounding
 from uptrain.settings.yaml_files import DEFAULT_RECIPE, NO_RECIPE
 from uptrain.targets import Target
 from uptrain.targets.choice import candidates
 from uptrain.targets.converter import Converter
-
-# llama.cpp's scales make its 4-bit cache 28%, which is still a rival to 25%.
-_ABOUT_AS_SMALL = 1.15
 
 
 @fastest_float32()
@@ -98,7 +96,9 @@ class _Table:
     source: Size
     serving: Serving
 
-    def row(self, target: Target | None, rounding: Rounding | None, scores: Scores) -> Candidate:
+    def row(
+        self, target: Target | None, rounding: Rounding | None, scores: Scores, servers: Sequence[str] = ()
+    ) -> Candidate:
         serving, bits = self.serving, BITS[rounding] if rounding else 16
         size = target.resized(self.source) if target else self.source
         requests = serving.requests(size, bits)
@@ -110,6 +110,7 @@ class _Table:
             cache=size.cached_values(serving.context) / self.source.cached_values(serving.context) * bits / 16,
             parameters=size.parameters,
             scores=scores,
+            servers=list(servers),
             requests=requests,
             decode_tokens_per_second=speed,
             gpu_hours_per_billion_tokens=1e9 / speed * serving.gpus / 3600,
@@ -135,7 +136,7 @@ def _scored(
                 yield table.row(None, kind, probes.scores(source, kind))
         converted = assembled(source, converter, solution.config, solution.tensors)
         for rounding in (None, *settings.round_others):
-            yield table.row(target, rounding, probes.scores(converted, rounding))
+            yield table.row(target, rounding, probes.scores(converted, rounding), servers_for(solution.config))
         shutil.rmtree(solution.workspace.folder)
 
 
@@ -149,9 +150,14 @@ def _best(share: float, rows: list[Candidate]) -> Choice | None:
     best = next((row for row in by_loss if row.options and not row.rounding and row.cache <= share + 1e-9), None)
     if best is None:
         return None
-    better = by_loss[: by_loss.index(best)]
-    rivals = (row.rounding for row in better if not row.options and row.cache <= _ABOUT_AS_SMALL * share)
-    return Choice(cache=share, options=best.options, beaten_by=next(rivals, None))
+    rivals = [row for row in by_loss[: by_loss.index(best)] if row.rounding and row.cache <= ABOUT_AS_SMALL * share]
+    return Choice(
+        cache=share,
+        options=best.options,
+        beaten_by=next((row.rounding for row in rivals if not row.options), None),
+        stacked=next((row.options + row.suffix for row in rivals if row.options), None),
+        servers=best.servers,
+    )
 
 
 def _command(settings: SweepSettings, choice: Choice) -> str:

@@ -45,6 +45,8 @@ class Candidate(BaseModel):
     decode_tokens_per_second: float
     """The roofline, with that many requests."""
     gpu_hours_per_billion_tokens: float
+    servers: list[str] = []
+    """Those that load a converted model."""
 
     @property
     def suffix(self) -> str:
@@ -56,6 +58,9 @@ class Choice(BaseModel):
     options: str
     beaten_by: Rounding | None
     """A rounding of the source's cache that is about as small, and loses less than this closed form."""
+    stacked: str | None = None
+    """A larger shape with its cache rounded, of which the same is true."""
+    servers: list[str] = []
 
 
 class Sweep(BaseModel):
@@ -93,8 +98,13 @@ class Sweep(BaseModel):
             "Each shape is scored in closed form, and `convert` goes on to improve it by gradient steps.",
         ]
         for choice, command in zip(self.best, self.commands, strict=False):
-            rival = f", though the original with its cache in {choice.beaten_by} loses less" * bool(choice.beaten_by)
-            sections.append(f"The best at {100 * choice.cache:g}%{rival}:\n  {command}")
+            lines = [
+                f"The best at {100 * choice.cache:g}%, which loads in {', '.join(choice.servers)}:",
+                f"  {command}",
+            ]
+            lines += [f"The original with its cache in {choice.beaten_by} loses less."] * bool(choice.beaten_by)
+            lines += [f"With a cache about as small, {choice.stacked} loses less."] * bool(choice.stacked)
+            sections.append("\n".join(lines))
         if self.out:
             kept = f" `convert` reuses the calibration, from {self.calibration}." * bool(self.calibration)
             sections.append(f"Wrote {self.out / CHART}.{kept}")
