@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests import tiny
 from tests.conversions import fit_briefly, shaped
@@ -21,9 +22,11 @@ from uptrain.convert.fit.statistics import StatisticsSum
 from uptrain.data.packed import Packed
 from uptrain.engine.pair import Pair
 from uptrain.errors import UserError
+from uptrain.settings import TrainSettings
 from uptrain.targets.solving.attention import FIRST_TOKEN_WEIGHT, Projections, Statistics
 from uptrain.targets.solving.rotation import Rows
 from uptrain.targets.solving.sinks import NO_SINK, with_sinks
+from uptrain.training.drilling import schedule_for
 
 
 @pytest.fixture(autouse=True)
@@ -163,3 +166,10 @@ def test_training_measures_its_loss_beyond_the_window(source, corpus, monkeypatc
     monkeypatch.setattr(Pair, "totals", lambda self, batch: (seen.append(batch), real(self, batch))[1])
     run(fitted, corpus, tokens=128, seq_len=16)
     assert max(batch.positions.diff().max() for batch in seen) > 24
+
+
+@pytest.mark.parametrize(("tokens", "length"), [("32k", 1024), ("4k", 512)])
+def test_sequences_outgrow_the_window_unless_that_leaves_too_few_steps(tokens, length):
+    settings = TrainSettings(model="any", out="out", tokens=tokens, weights="adapters")
+    config = AutoConfig.for_model("granite_swa", sliding_window=512, max_position_embeddings=8192)
+    assert schedule_for(settings, config).seq_len == length

@@ -29,8 +29,8 @@ class Method:
     seed: int = 0
 
 
-# For a student that is close to its teacher already. docs/fit.md has the comparisons that chose these. The rate is near
-# the best for SmolLM2-135M at a KL of 0.1 and of 0.75.
+# For a student that is close to its teacher already. docs/method.md has the comparisons that chose these. The rate is
+# near the best for SmolLM2-135M at a KL of 0.1 and of 0.75.
 REFINING = Method(
     weights="adapters",
     learning_rate=0.02,

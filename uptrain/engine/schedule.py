@@ -10,8 +10,8 @@ from uptrain.settings.training import LONGEST_DEFAULT_SEQUENCE, STEPS_PER_LONG_S
 # These follow common practice, and have not been tuned.
 _WARM_UP_SHARE = 0.1
 _SMALLEST_DEFAULT_BATCH, _LARGEST_DEFAULT_BATCH = 512, 2**22
-# A batch grows to hold a chat, but not until a small budget has fewer steps than this.
-_FEWEST_STEPS_FOR_CHATS = 16
+# A batch grows to hold a chat or to outgrow a sliding window, but not until a small budget has fewer steps than this.
+_FEWEST_STEPS_IF_GROWN = 16
 _USUAL_VALIDATIONS = 50
 _FEWEST_TOKENS_UNVALIDATED, _MOST_TOKENS_UNVALIDATED = 2**14, 2**22
 
@@ -25,8 +25,11 @@ class Schedule:
     """In every few steps, so many sequences at a time are joined into a long one."""
 
     @classmethod
-    def of(cls, settings: TrainSettings, context: int, chat_tokens: int = 0) -> "Schedule":
-        """Defaults depend on the budget and the chats alone, so that a run can resume on any number of processes."""
+    def of(cls, settings: TrainSettings, context: int, whole: int = 0) -> "Schedule":
+        """`whole` is a length that a sequence should hold, such as a chat's.
+
+        No default depends on the processes, so that a run can resume on any number of them.
+        """
         # Small budgets need many small steps; large ones need batches that fill many GPUs.
         usual_batch = min(
             _LARGEST_DEFAULT_BATCH, max(_SMALLEST_DEFAULT_BATCH, 2 ** int(math.log2(4 * math.sqrt(settings.budget))))
@@ -35,9 +38,9 @@ class Schedule:
         # Adapters go on from a fit, on windows as long as its own.
         shortest = 512 if settings.weights == "adapters" and not settings.batch_tokens else 256
         for_prose = min(batch, max(shortest, min(512, batch // 4), batch // 8))
-        room = settings.batch_tokens or max(batch, settings.budget // _FEWEST_STEPS_FOR_CHATS)
-        for_chats = min(2 ** (chat_tokens - 1).bit_length(), 2 ** int(math.log2(room))) if chat_tokens else 0
-        seq_len = settings.seq_len or min(context, LONGEST_DEFAULT_SEQUENCE, max(for_prose, for_chats))
+        room = settings.batch_tokens or max(batch, settings.budget // _FEWEST_STEPS_IF_GROWN)
+        for_whole = min(2 ** (whole - 1).bit_length(), 2 ** int(math.log2(room))) if whole else 0
+        seq_len = settings.seq_len or min(context, LONGEST_DEFAULT_SEQUENCE, max(for_prose, for_whole))
         if seq_len > context:
             raise UserError(f"--seq-len {seq_len} is more than the model's context of {context} tokens.")
         if settings.seq_len and settings.batch_tokens and settings.batch_tokens % seq_len:

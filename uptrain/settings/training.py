@@ -66,7 +66,7 @@ class TrainSettings(Tracked):
     teacher: Name | None = None
     """The source model, if it is no longer where uptrain.json says."""
     seq_len: Annotated[SequenceTokens, Field(ge=2)] | None = None
-    """Tokens per training sequence (default: 256 to 2048, from the budget and the length of any chats)."""
+    """Tokens per training sequence (default: 256 to 2048, from the budget, any chats and any sliding window)."""
     batch_tokens: BatchTokens | None = None
     """Tokens per optimiser step, over all processes (default: from the budget)."""
     micro_batch_tokens: BatchTokens = 4096

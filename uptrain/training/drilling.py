@@ -1,4 +1,4 @@
-"""How much of a run is drills, and how far they reach."""
+"""How much of a run is drills, and how far its sequences reach."""
 
 from dataclasses import replace
 
@@ -12,6 +12,13 @@ from uptrain.settings import TrainSettings
 
 # Drills are narrow, so a large budget is spent mostly on real text. The limits have not been tuned.
 _LARGEST_SHARE, _USUAL_TOKENS, _SMALLEST_SHARE = 0.5, 2_000_000, 0.02
+
+
+def schedule_for(settings: TrainSettings, config: PreTrainedConfig, chat_tokens: int = 0) -> Schedule:
+    """A window that a conversion added is full only in a sequence that is longer."""
+    return Schedule.of(
+        settings, context_of(config), max(chat_tokens, 2 * config.sliding_window if has_sinks(config) else 0)
+    )
 
 
 def share_of_drills(settings: TrainSettings, config: PreTrainedConfig) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import context_of, has_sinks
+from uptrain.checkpoint.config import has_sinks
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
@@ -30,7 +30,6 @@ from uptrain.data.spans import SpanCorruption
 from uptrain.data.tokens import opening_ids
 from uptrain.engine.first_tokens import warn_of_lost_first_tokens
 from uptrain.engine.loop import Loop
-from uptrain.engine.schedule import Schedule
 from uptrain.engine.state import claim_work_folder, saves_still_to_fit
 from uptrain.engine.trainer import Trainer
 from uptrain.engine.weights import trained_tensors
@@ -53,7 +52,7 @@ from uptrain.runtime.progress import log
 from uptrain.settings import SELF, TrainSettings
 from uptrain.targets.units import units_of
 from uptrain.training.corpus import Corpus, corpus_bytes, require_readable, write_corpus
-from uptrain.training.drilling import reach_of_drills, share_of_drills, with_long_steps
+from uptrain.training.drilling import reach_of_drills, schedule_for, share_of_drills, with_long_steps
 from uptrain.training.setup import method_of, trainer_for
 from uptrain.training.stores import Stores
 from uptrain.training.survey import Survey, readings_in, surveyed
@@ -92,7 +91,7 @@ def check_inputs(settings: TrainSettings, config: PreTrainedConfig) -> None:
 
 
 def _check_text(settings: TrainSettings, config: PreTrainedConfig) -> None:
-    schedule = Schedule.of(settings, context_of(config))
+    schedule = schedule_for(settings, config)
     share_of_drills(settings, config)
     reach_of_drills(settings, config)
     require_readable(Mixture.of(settings.data), schedule, config, settings.out)
@@ -154,7 +153,7 @@ class _Job:
                 log.warning("This --learning-rate is for whole blocks. For a rate of adapters, add --weights adapters.")
         survey = begun.get("survey") if begun else by_main(launch, self._survey)
         self.readings = readings_in(survey, self.mixture)
-        self.schedule = Schedule.of(settings, context_of(config), max(each.chat_tokens for each in self.readings))
+        self.schedule = schedule_for(settings, config, max(each.chat_tokens for each in self.readings))
         began_before_drills = begun and begun.get("drills") is None  # A run of release 0.1.0 goes on as it began.
         drills = None if began_before_drills and not settings.drills else share_of_drills(settings, config)
         self.reach = reach = reach_of_drills(settings, config, self.earlier)

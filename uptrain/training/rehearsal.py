@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from uptrain.checkpoint.config import context_of, parse_config
+from uptrain.checkpoint.config import parse_config
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.checkpoint.origin import find_source
@@ -29,7 +29,7 @@ from uptrain.settings import TrainSettings
 from uptrain.settings.gpus import CARDS, TRAINING_MFU, USABLE_MEMORY
 from uptrain.settings.numbers import bytes_in_words
 from uptrain.settings.training import STEPS_PER_LONG_STEP, Cluster
-from uptrain.training.drilling import reach_of_drills, with_long_steps
+from uptrain.training.drilling import reach_of_drills, schedule_for, with_long_steps
 from uptrain.training.meta_tensors import MetaTensors, fake_processes, local_bytes
 from uptrain.training.setup import method_of
 
@@ -103,7 +103,7 @@ def rehearse(settings: TrainSettings, cluster: Cluster, student: RawConfig, sour
     if hosted_config(student)[0] is not student:
         raise UserError(f"{settings.model} is of a family without grouped heads. Run `uptrain convert` on it first.")
     teacher = hosted_config(source)[0] if source and settings.loss == "distill" else None
-    schedule, (gpus, shards) = Schedule.of(settings, context_of(config)), _layout(cluster)
+    schedule, (gpus, shards) = schedule_for(settings, config), _layout(cluster)
     reach_of_drills(settings, config)
     schedule = with_long_steps(schedule, settings, config, None)
     dtype = torch.float32 if settings.precision == "float32" else torch.bfloat16

@@ -1,1 +1,1 @@
-"""Fit shared heads to what the old heads compute. docs/fit.md explains the method."""
+"""Fit shared heads to what the old heads compute. docs/method.md explains the method."""
