@@ -42,6 +42,7 @@ COLUMNS = {
     "GSM8K loss": ("gsm8k_loss", ".3f"),
     "HumanEval loss": ("humaneval_loss", ".3f"),
 }
+PANELS = {"MMLU": "mmlu_of_1000", "Recall": "recalled_of_20", "GSM8K loss": "gsm8k_loss", "Perplexity": "wikitext"}
 TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
@@ -98,12 +99,10 @@ def draw(runs: dict[str, Run], axes: Axes) -> None:
     axes.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.4, -0.08))
 
 
-def draw_curves(runs: dict[str, Run], unused: Axes) -> None:
-    figure, original = unused.figure, run_of(runs, FLAGSHIP)
-    unused.remove()
-    titles = {"MMLU": "mmlu_of_1000", "Recall": "recalled_of_20", "GSM8K loss": "gsm8k_loss", "Perplexity": "wikitext"}
+def draw_curves(runs: dict[str, Run], *panels: Axes) -> None:
+    original = run_of(runs, FLAGSHIP)
     trained = {shape: curve for shape, curve in curves(runs).items() if len(curve) > 1}
-    for axes, (title, key) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
+    for axes, (title, key) in zip(panels, PANELS.items(), strict=True):
         for colour, (shape, curve) in zip(COLOURS[1:], trained.items(), strict=False):
             points = {tokens: run[key] / original[key] for tokens, run in curve.items() if key in run}
             axes.plot(points.keys(), points.values(), "o-", color=colour, label=shape.split(" --server")[0])
@@ -111,12 +110,11 @@ def draw_curves(runs: dict[str, Run], unused: Axes) -> None:
         axes.set(title=title, xlabel="Training tokens")
         axes.xaxis.set_major_formatter("{x:g}k")
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), frameon=False, ncols=4, loc="outside lower center")
+    axes.figure.legend(*axes.get_legend_handles_labels(), frameon=False, ncols=4, loc="outside lower center")
 
 
 if __name__ == "__main__":
     recorded, results = json.loads((RESULTS / "fit.json").read_text()), DOCS / "results.md"
     results.write_text(with_table(results.read_text(encoding="utf-8"), recorded), encoding="utf-8")
     (DOCS / "results.svg").write_bytes(svg_of(partial(draw, recorded), inches=(7, 4)))
-    (DOCS / "uptraining.svg").write_bytes(svg_of(partial(draw_curves, recorded), inches=(9, 3)))
+    (DOCS / "uptraining.svg").write_bytes(svg_of(partial(draw_curves, recorded), (9, 3), len(PANELS)))

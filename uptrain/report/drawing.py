@@ -19,15 +19,15 @@ _STYLES = ("o-", "s--", "^:", "D-.")
 _LONGEST_LABEL = 48
 
 
-def svg_of(draw: Callable[[Axes], None], inches: tuple[float, float]) -> bytes:
-    """In the house style. The same drawing gives the same bytes."""
+def svg_of(draw: Callable[..., None], inches: tuple[float, float], panels: int = 1) -> bytes:
+    """In the house style. `draw` gets each panel's axes. The same drawing gives the same bytes."""
     # Dollar signs in a model's name are not mathematics.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "uptrain"}):
         figure = Figure(figsize=inches, layout="constrained")
-        axes = figure.add_subplot()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-        draw(axes)
+        for axes in figure.subplots(1, panels, squeeze=False).flat:
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(alpha=0.25)
+        draw(*figure.axes)
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None})
     return image.getvalue()
