@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from uptrain import convert, evaluation, training
 from uptrain.checkpoint.config import parse_config
+from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest, read_versioned
 from uptrain.checkpoint.origin import as_source
@@ -149,6 +150,8 @@ def _checked_stages(
     target, converter = convert.check_inputs(conversion, locate(conversion.model))
     training.check_inputs(uptraining, parse_config(converter.config()))
     test_sets, mixture = evaluation.check_inputs(comparison), Mixture.of(uptraining.data)
+    if uptraining.assistant_only:
+        training.require_turns(load_tokenizer(_opened(conversion.model)), conversion.model)
     if labels:  # The models to compare are this run's own.
         for kind in comparison.round_others:
             require_roundable(str(target), Size.of(converter.config()), converter.source.is_encoder_decoder, kind)

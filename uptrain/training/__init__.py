@@ -1,5 +1,5 @@
 """Uptrain a converted checkpoint."""
 
-from uptrain.training.job import Training, check_inputs, is_finished, train
+from uptrain.training.job import Training, check_inputs, is_finished, require_turns, train
 
-__all__ = ["Training", "check_inputs", "is_finished", "train"]
+__all__ = ["Training", "check_inputs", "is_finished", "require_turns", "train"]

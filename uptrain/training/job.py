@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.config import has_sinks
 from uptrain.checkpoint.loading import load_tokenizer
@@ -97,6 +97,11 @@ def _check_text(settings: TrainSettings, config: PreTrainedConfig) -> None:
     require_readable(Mixture.of(settings.data), schedule, config, settings.out)
 
 
+def require_turns(tokenizer: PreTrainedTokenizerBase, model: str) -> None:
+    if not ChatForm.of(tokenizer):
+        raise UserError(f"--assistant-only needs a chat template that marks turns, and {model} has none.")
+
+
 @leaving_at_exit()
 @fastest_float32()
 def train(settings: TrainSettings, checked: bool = False) -> Training | None:
@@ -138,8 +143,8 @@ class _Job:
         units_of(self.student.config)
         self.seen_before = Seen.by(location.folder)
         self.tokenizer = load_tokenizer(self.student)
-        if settings.assistant_only and not ChatForm.of(self.tokenizer):
-            raise UserError(f"--assistant-only needs a chat template that marks turns, and {settings.model} has none.")
+        if settings.assistant_only:
+            require_turns(self.tokenizer, settings.model)
         self.mixture = Mixture.of(settings.data)
         self.stores = Stores(self.work, self.mixture, self.tokenizer)
         self.source = self._source() if settings.loss == "distill" or SELF in self.mixture.sources else None
