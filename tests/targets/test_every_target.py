@@ -57,6 +57,8 @@ def test_with_nothing_dropped_the_logits_are_the_sources(kind, rope, seed, corpu
     out = shaped(tiny.save(model, tmp_path / "source"), "out", calibration=corpus, seed=seed, **SHAPES[kind][0])
     for length in (24, 48):  # On each side of where `longrope` changes its frequencies.
         torch.testing.assert_close(tiny.logits(out, length), tiny.logits(model, length), atol=2e-3, rtol=0)
+    warns = "frequencies change past 32 tokens" in (out / "README.md").read_text()
+    assert warns == (rope.get("rope_type") == "longrope")
 
 
 def test_the_real_cache_and_weights_are_those_planned(kind, source, halved):

@@ -8,8 +8,8 @@ from huggingface_hub import metadata_load
 from yaml import YAMLError
 
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
-from uptrain.checkpoint.servers import WINDOWED_TYPE, WINDOWS_IN_LLAMA_CPP, name_of, refusal
-from uptrain.settings import Server
+from uptrain.checkpoint.servers import WINDOWED_TYPE, caveat, name_of, refusal
+from uptrain.settings import SERVERS, Server
 
 CARD = "README.md"
 SOURCE_CARD = "README-source.md"
@@ -67,7 +67,7 @@ def _serving(config: dict[str, Any]) -> list[str]:
             lines += ["", f"{name_of(server)} can't run this model: {reason}."]
         else:
             lines += ["", f"{name_of(server)}:", "", "```sh", command, "```"]
-            lines += ["", WINDOWS_IN_LLAMA_CPP] * (server == "llama.cpp" and config["model_type"] == WINDOWED_TYPE)
+    lines += [part for server in SERVERS if (note := caveat(server, config)) for part in ("", note)]
     return lines + ["", _ROUNDING] * any(not refusal(server, config) for server in _SERVING_COMMANDS)
 
 

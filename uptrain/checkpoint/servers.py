@@ -13,7 +13,6 @@ VLLM_LATENT_SHAPE = (512, 64)
 """The rank and the rotating width."""
 VLLM_LATENT_HEADS = ((64, 128), (128, 128), (192, 256))
 """The widths of still keys and of values that its CUDA kernels take beside those."""
-WINDOWS_IN_LLAMA_CPP = "llama.cpp has to be a build that knows granite_swa, which b9222 doesn't."
 
 _NAMES = {"transformers": "transformers", "vllm": "vLLM", "sglang": "SGLang", "llama.cpp": "llama.cpp"}
 _WITH_MODELLING_FILE = ("uptrain_decoder", "uptrain_t5")
@@ -28,7 +27,7 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
         return None
     if config["model_type"] in _WITH_MODELLING_FILE:
         return "no stock architecture can hold this family with fewer heads"
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = _rope_of(config)
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if config["model_type"] == LATENT_TYPE and rope_type != "default":
         return "a latent's RoPE can't have frequencies of its own there"
@@ -49,6 +48,24 @@ def refusal(server: Server, config: dict[str, Any]) -> str | None:
         return "it refuses cohere's interleaved RoPE in widened heads"
     if (width := Size.of(config).head_dim) % 8 or width < 32:
         return f"its kernels need a head width that is a multiple of 8 from 32 on, not {width}"
+    return None
+
+
+def caveat(server: Server, config: dict[str, Any]) -> str | None:
+    """What to know before running such a checkpoint in a server that takes it."""
+    kind, rope = config["model_type"], _rope_of(config)
+    if refusal(server, config):
+        return None
+    if (server, kind) == ("llama.cpp", WINDOWED_TYPE):
+        return "llama.cpp has to be a build that knows granite_swa, which b9222 doesn't."
+    if (server, kind) == ("vllm", "phi"):
+        return "Older versions of vLLM assume that phi's heads are ungrouped."
+    if server == "transformers" and kind != "phi3" and has_two_rope_regimes(rope):
+        switch = (config | rope).get("original_max_position_embeddings") or config["max_position_embeddings"]
+        return (
+            f"RoPE's frequencies change past {switch:,} tokens, and transformers "
+            "keeps this class's old keys when a text grows across that length. Stop `generate` there and call it again."
+        )
     return None
 
 
@@ -76,9 +93,12 @@ def where_it_loads(config: dict[str, Any]) -> str:
         return "The output will load in transformers alone, with trust_remote_code=True: no stock class can hold it."
     *others, last = servers_for(config)
     exported = " (after `uptrain export`)" * (last == "llama.cpp")
-    older = " Older versions of vLLM assume that phi's heads are ungrouped." * (config["model_type"] == "phi")
-    older += f" {WINDOWS_IN_LLAMA_CPP}" * bool(exported and config["model_type"] == WINDOWED_TYPE)
-    return f"The output will load in {', '.join(others)}{' and ' * bool(others)}{last}{exported}.{older}"
+    caveats = filter(None, (caveat(server, config) for server in SERVERS))
+    return " ".join([f"The output will load in {', '.join(others)}{' and ' * bool(others)}{last}{exported}.", *caveats])
+
+
+def _rope_of(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("rope_parameters") or config.get("rope_scaling") or {}
 
 
 def _gguf_refusal(config: dict[str, Any], rope_varies: bool) -> str | None:
