@@ -33,7 +33,8 @@ def choose(raw, **options):
     ("raw", "cache", "server", "options"),
     [
         (SMOL, "50%", "transformers", "--latent 1856 --rope-dim 192"),
-        (SMOL, "25%", "llama.cpp", "--latent 896 --rope-dim 128"),
+        (SMOL, "25%", "transformers", "--latent 896 --rope-dim 128"),
+        (SMOL, "25%", "llama.cpp", "--groups 8"),
         (SMOL, "25%", "vllm", "--latent 512 --rope-dim 64"),
         (SMOL, "12.5%", "vllm", "--groups 4 --widen 4"),
         (SMALL, "50%", "transformers", "--latent 128 --rope-dim 64"),
@@ -60,10 +61,10 @@ def test_at_a_given_context_windows_compete_in_counts_that_vllm_does_not_pad(sha
         assert not any(isinstance(target, Windowed) for target in found)
         return
     windowed = next(target for target in found if isinstance(target, Windowed))
-    assert not layers_added_by_vllm(windowed.layers, 24 - windowed.layers)
+    assert windowed.layers <= 16 and not layers_added_by_vllm(windowed.layers, 24 - windowed.layers)
     for target, converter in found.items():
         assert Size.of(converter.config()).cached_values(8192) <= share * Size.of(raw).cached_values(8192)
-        assert server != "llama.cpp" or "widen" not in target.options
+        assert server != "llama.cpp" or not {"widen", "latent"} & target.options.keys()
     assert (next(iter(found)) == windowed) or (share, server) != (0.54, "vllm")
     assert "window" not in choose(raw, cache=share, server=server)[0].options
 

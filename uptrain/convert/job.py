@@ -182,6 +182,10 @@ def _announce(
             f" at {length:,} tokens" * (length > 1),
         )
         log.info("Chose %s, which keeps %.1f%% of the cache%s.", target, 100 * share, when)
+    if target.is_slow_in(settings.server, before):
+        log.warning("Note: on a CPU, llama.cpp decodes long texts more slowly with this shape than with the source.")
+    elif settings.cache and settings.server == "llama.cpp":
+        log.info("A --latent or --widen may lose less, but on a CPU llama.cpp runs those more slowly than the source.")
     full = after.windows.count(None)
     if converter.adds_windows and (added := layers_added_by_vllm(len(after.windows) - full, full)):
         log.warning("Note: with this many windowed layers, vLLM reserves a whole cache for %d more layers.", added)

@@ -26,7 +26,7 @@ def candidates(settings: ConvertSettings, raw: dict[str, Any]) -> Iterator[tuple
     assert settings.cache
     source, kinds = _size_of_source(raw), set()
     for target in _best_first(int(settings.cache * source.values_per_layer + 1e-6), source, settings.context):
-        if type(target) not in kinds and not target.is_slow_in(settings.server):
+        if type(target) not in kinds and not target.is_slow_in(settings.server, source):
             with suppress(UserError):
                 yield target, _servable(target, settings, raw)
                 kinds.add(type(target))
@@ -61,6 +61,7 @@ def _servable(target: Target, settings: ConvertSettings, raw: dict[str, Any]) ->
 def _nearest(settings: ConvertSettings, raw: dict[str, Any], source: Size) -> str:
     """The smallest share that would do, or else what rules out even the plainest shape."""
     shapes = _best_first(source.values_per_layer, source)[::-1]
+    shapes = [shape for shape in shapes if not shape.is_slow_in(settings.server, source)]
     reasons = []
     for target in sorted(shapes, key=lambda shape: shape.resized(source).values_per_layer):
         try:

@@ -48,10 +48,6 @@ class Grouped(Target):
         """Keys and values share nothing, and nor do the groups. These are rough figures, from SmolLM2-1.7B."""
         return 0.6 * 2 * self.groups * source.head_dim * (self.widen / self.groups) ** 0.25
 
-    def is_slow_in(self, server: Server) -> bool:
-        """On a CPU, the arithmetic of wider heads costs more than their smaller cache saves."""
-        return server == "llama.cpp" and self.widen > 1
-
     def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
         from uptrain.targets.grouped_converter import GroupedConverter
 

@@ -48,9 +48,9 @@ class Target(ABC):
     def worth(self, source: Size) -> float:
         """The size of a latent that would lose about as much, by which `--cache` compares shapes of all kinds."""
 
-    def is_slow_in(self, server: Server) -> bool:
-        """Whether `--cache` should pass it over, although it loads there."""
-        return False
+    def is_slow_in(self, server: Server, source: Size) -> bool:
+        """On a CPU, more arithmetic in the attention costs more than a smaller cache saves."""
+        return server == "llama.cpp" and self.resized(source).attention_flops(1) > source.attention_flops(1)
 
     @abstractmethod
     def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":

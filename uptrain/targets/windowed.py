@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from uptrain.targets.converter import Converter
 
 _USUAL_WINDOW = 512
-# The first is the default. Recall needs a few layers that see everything.
-_USUAL_SHARES = (1 / 2, 1 / 3, 2 / 3, 3 / 4)
+# The first is the default. With windows in three quarters of its layers, SmolLM2-1.7B recalls nothing.
+_USUAL_SHARES = (1 / 2, 1 / 3, 2 / 3)
 
 
 @dataclass(frozen=True)
@@ -73,16 +73,13 @@ class Windowed(Target):
     def worth(self, source: Size) -> float:
         """A latent's loss follows what it drops over what it keeps, and losses add up.
 
-        In SmolLM2-1.7B, windows in half of the layers cost what a latent of a third does, and in three quarters all
-        of the recall. Grouped sources have less for a latent to drop, and in SmolLM2-135M windows beat it.
+        In SmolLM2-1.7B, windows in half of the layers cost what a latent of a third does. Grouped sources have less
+        for a latent to drop, and in SmolLM2-135M windows beat it.
         """
         whole = source.values_per_layer
         by_heads = whole / self.grouped.worth(source) - 1 if self.grouped else 0
         by_windows = (self.layers / max(0.5, len(source.windows) - self.layers)) ** 2 * whole / source.hidden
         return whole / (1 + by_heads + by_windows)
-
-    def is_slow_in(self, server: Server) -> bool:
-        return bool(self.grouped and self.grouped.is_slow_in(server))
 
     def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
         from uptrain.targets.windowed_converter import WindowedConverter
