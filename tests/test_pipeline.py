@@ -53,7 +53,7 @@ def test_new_source_weights_repeat_everything(run, source):
     "flags",
     [
         *("--data absent.txt", "--tasks mmlu --data-dir absent", "--seq-len 4096", "--groups 3"),
-        *("--round-others q4_0", "--assistant-only"),
+        *("--round-first q4_0", "--round-others q4_0", "--assistant-only"),
     ],
 )
 def test_a_mistake_in_any_stage_shows_before_the_first_starts(flags, run, tmp_path):

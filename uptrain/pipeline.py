@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from uptrain import convert, evaluation, training
-from uptrain.checkpoint.config import parse_config
+from uptrain.checkpoint.config import context_of, parse_config
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest, read_versioned
@@ -153,10 +153,14 @@ def _checked_stages(
     if uptraining.assistant_only:
         training.require_turns(load_tokenizer(_opened(conversion.model)), conversion.model)
     if labels:  # The models to compare are this run's own.
-        for kind in comparison.round_others:
-            require_roundable(str(target), Size.of(converter.config()), converter.source.is_encoder_decoder, kind)
-        if (comparison.context or 0) > converter.context:
-            raise UserError(f"eval's --context is more than the result's context of {converter.context} tokens.")
+        for name, config, kinds in (
+            (conversion.model, converter.raw, comparison.round_first),
+            (str(target), converter.config(), comparison.round_others),
+        ):
+            for kind in kinds:
+                require_roundable(name, Size.of(config), converter.source.is_encoder_decoder, kind)
+        if (comparison.context or 0) > (context := min(converter.context, context_of(converter.source))):
+            raise UserError(f"eval's --context is more than the models' context of {context} tokens.")
     assert conversion.out
     return [
         _Stage(

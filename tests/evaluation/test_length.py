@@ -6,6 +6,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import tiny
+from uptrain.checkpoint.config import context_of, parse_config
 from uptrain.checkpoint.loading import load_model
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Source, Stage
@@ -20,7 +21,8 @@ from uptrain.evaluation.writing import Prompt, Writer
 from uptrain.report.results import Reach
 from uptrain.report.verdict import reach_note
 from uptrain.runtime.launch import Launch
-from uptrain.settings import EvalSettings
+from uptrain.settings import ConvertSettings, EvalSettings
+from uptrain.targets.choice import chosen
 
 CPU = torch.device("cpu")
 WINDOW, MADE_FOR = 16, 320
@@ -113,6 +115,9 @@ def test_the_reach_is_that_of_a_stretched_context(tmp_path):
     model = tiny.save(tiny.model(max_position_embeddings=64, rope_parameters=rope), tmp_path / "model")
     subject = Subject(open_checkpoint(locate(str(model))), EvalSettings(models=[model], out="o"), Launch(CPU))
     assert reach_of([subject], None) == Reach(context=256, longest=256)
+    assert Size.of(tiny.config_of(model)).context == 256
+    cut = chosen(ConvertSettings(model=model, window=32, context=32), tiny.config_of(model))[1].config()
+    assert context_of(parse_config(cut)) == Size.of(cut).context == 32
 
 
 def test_recall_goes_out_to_the_reach_unless_its_lengths_are_named():

@@ -86,6 +86,7 @@ def test_the_choice_fits_and_loads_and_its_options_give_it_again(raw, share, ser
         (SMOL, {"latent": 4096}, "more than the hidden size"),
         (SMALL, {"latent": 128, "rope_dim": 256}, "at most 192"),
         (SMALL, {"cache": "10%", "server": "vllm"}, r"No shape .* --groups 1 does at 33\.3%"),
+        (SMALL, {"cache": "25%", "server": "llama.cpp"}, "No shape .* --latent 64 --rope-dim 32 fits and loads, but"),
         (GEMMA, {"latent": 512}, "use --cache, or --groups"),
         (GEMMA, {"groups": 8, "server": "llama.cpp"}, "not gemma"),
         (GEMMA, {"cache": "25%", "server": "llama.cpp"}, "No shape .* not gemma"),

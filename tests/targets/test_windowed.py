@@ -126,6 +126,7 @@ def test_the_layer_that_needs_distance_least_gets_the_window(idle, corpus, tmp_p
     card = (out / "README.md").read_text()
     assert "a window of 16 tokens in 1 layers" in card and "KV heads merged" not in card
     assert "llama-server --model" in card and "vLLM can't run this model: its kernels need a head width" in card
+    assert "fp8" not in card and "q8_0" not in card  # No server that runs it can round heads this narrow.
     with pytest.raises(UserError, match="has windows and sinks already"):
         shaped(out, "again", groups=1)
 

@@ -9,7 +9,9 @@ from yaml import YAMLError
 
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
 from uptrain.checkpoint.servers import WINDOWED_TYPE, caveat, name_of, refusal
+from uptrain.checkpoint.sizing import Size
 from uptrain.settings import SERVERS, Server
+from uptrain.settings.rounding import BLOCK
 
 CARD = "README.md"
 SOURCE_CARD = "README-source.md"
@@ -19,10 +21,7 @@ _SERVING_COMMANDS: dict[Server, str] = {
     "sglang": "python -m sglang.launch_server --model-path .",
     "llama.cpp": "uptrain export . --gguf model.gguf\nllama-server --model model.gguf",
 }
-_ROUNDING = (
-    "Rounding about halves the cache again: add `--kv-cache-dtype fp8_e4m3` for vLLM and SGLang, or "
-    "`--cache-type-k q8_0 --cache-type-v q8_0` for llama.cpp. `uptrain eval --round-others` measures what that costs."
-)
+_FP8, _Q8_0 = "--kv-cache-dtype fp8_e4m3", "--cache-type-k q8_0 --cache-type-v q8_0"
 
 
 def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None:
@@ -67,8 +66,9 @@ def _serving(config: dict[str, Any]) -> list[str]:
             lines += ["", f"{name_of(server)} can't run this model: {reason}."]
         else:
             lines += ["", f"{name_of(server)}:", "", "```sh", command, "```"]
-    lines += [part for server in SERVERS if (note := caveat(server, config)) for part in ("", note)]
-    return lines + ["", _ROUNDING] * any(not refusal(server, config) for server in _SERVING_COMMANDS)
+            flags = _FP8 if server != "llama.cpp" else _Q8_0 * (Size.of(config).row_width % BLOCK == 0)
+            lines += ["", f"Add `{flags}` to round the cache to about half of its size."] * bool(flags)
+    return lines + [part for server in SERVERS if (note := caveat(server, config)) for part in ("", note)]
 
 
 def _licence_in(card: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from uptrain.checkpoint.dimensions import require_plausible
+from uptrain.checkpoint.dimensions import require_plausible, stretched
 from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.errors import UserError, one_line
 from uptrain.families.host import RawConfig
@@ -58,11 +58,7 @@ def has_sinks(config: PreTrainedConfig) -> bool:
 def context_of(config: PreTrainedConfig) -> int:
     """ALiBi and relative positions set no limit, so some configs name none."""
     named = (getattr(config, key, None) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
-    context, rope = next(filter(None, named), _USUAL_CONTEXT), getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "yarn":
-        return context
-    # It is often switched on without the config's own figure being raised.
-    return max(context, int(rope.get("original_max_position_embeddings", context) * (rope.get("factor") or 1)))
+    return stretched(next(filter(None, named), _USUAL_CONTEXT), lambda key: getattr(config, key, None))
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

@@ -36,6 +36,14 @@ def dimension(get: Lookup, name: str) -> int:
     return 0
 
 
+def stretched(context: int, get: Lookup) -> int:
+    """YaRN is often switched on without the config's own context being raised. A windowed conversion's is final."""
+    rope = get("rope_parameters") or get("rope_scaling") or {}
+    if (rope.get("rope_type") or rope.get("type")) != "yarn" or get("model_type") == "granite_swa":
+        return context
+    return max(context, int((rope.get("original_max_position_embeddings") or context) * (rope.get("factor") or 1)))
+
+
 def require_plausible(raw: dict[str, Any]) -> None:
     """Before transformers builds a list or a module for each of a billion layers."""
     for name, limit in _LIMITS.items():

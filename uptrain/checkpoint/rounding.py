@@ -22,10 +22,9 @@ _NARROWEST_ROTATION = 64
 def require_roundable(name: str, size: Size, is_encoder_decoder: bool, kind: Rounding) -> None:
     if is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder, and only a decoder's cache can be rounded.")
-    width = sum(size.latent) if size.latent else size.head_dim
-    if kind != "fp8" and width % BLOCK:
+    if kind != "fp8" and size.row_width % BLOCK:
         raise UserError(
-            f"llama.cpp has no {kind} cache for {name}: it caches rows of {width} numbers, "
+            f"llama.cpp has no {kind} cache for {name}: it caches rows of {size.row_width} numbers, "
             f"which blocks of {BLOCK} don't divide. fp8 takes any width."
         )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from uptrain.checkpoint.dimensions import SPELLINGS, Lookup, dimension, require_plausible
+from uptrain.checkpoint.dimensions import SPELLINGS, Lookup, dimension, require_plausible, stretched
 from uptrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -97,7 +97,8 @@ class Size:
             vocabulary * hidden * (1 if (get("model_type") in _TIED_BY_DEFAULT if tied is None else tied) else 2)
         )
         return cls(
-            *(heads, kv_heads, head_dim, hidden, latent, _windows(get, layers), dimension(get, "context") or None),
+            *(heads, kv_heads, head_dim, hidden, latent, _windows(get, layers)),
+            context=stretched(dimension(get, "context"), get) or None,
             parameters=embeddings + layers * attention + dense + experts,
             attention_parameters=attention,
             embedding_parameters=embeddings,
@@ -110,6 +111,11 @@ class Size:
     def values_per_layer(self) -> int:
         """Cached for one token."""
         return sum(self.latent) if self.latent else 2 * self.kv_heads * self.head_dim
+
+    @property
+    def row_width(self) -> int:
+        """Of the rows in which a server stores, and so rounds, its cache."""
+        return sum(self.latent) if self.latent else self.head_dim
 
     def attention_flops(self, tokens: int) -> int:
         """To decode one token after this many. Every head reads a latent whole, as its key and again as its value."""

@@ -185,7 +185,7 @@ def _announce(
     if target.is_slow_in(settings.server, before):
         log.warning("Note: on a CPU, llama.cpp decodes long texts more slowly with this shape than with the source.")
     elif settings.cache and settings.server == "llama.cpp":
-        log.info("A --latent or --widen may lose less, but on a CPU llama.cpp runs those more slowly than the source.")
+        log.info("Shapes that llama.cpp runs more slowly than the source on a CPU were passed over. Some lose less.")
     full = after.windows.count(None)
     if converter.adds_windows and (added := layers_added_by_vllm(len(after.windows) - full, full)):
         log.warning("Note: with this many windowed layers, vLLM reserves a whole cache for %d more layers.", added)

@@ -6,6 +6,7 @@ from random import Random
 from typing import Any, Literal
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicLayer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -27,6 +28,7 @@ Purpose = Literal["calibration", "training", "held out", "evaluation"]
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 """Supplies zeros of a shape."""
 
+_MOST_CACHE_BYTES_ON_CPU = 2**32
 _MAX_ROWS = 256
 _CALIBRATION_ROWS = 24
 # In tokens. In fewer, a chat would seldom reach the end of an answer.
@@ -88,10 +90,11 @@ def generate_documents(
     if start is None:
         raise UserError("`self` needs a tokenizer with a BOS or EOS token to start from. Give real text instead.")
     form, chooser = ChatForm.of(tokenizer), Random(f"{seed} {purpose}")
+    room = min(tokens, tokens_that_fit(model))
     if purpose == "calibration":
         # A step costs about the same for one row as for many, and a fit joins short texts into its windows.
-        length = min(length, max(_SHORTEST_CHAT if form else 2, tokens // _CALIBRATION_ROWS))
-    rows = min(_MAX_ROWS, max(1, min(tokens, tokens_that_fit(model)) // length))
+        length = min(length, max(_SHORTEST_CHAT if form else 2, room // _CALIBRATION_ROWS))
+    rows = min(_MAX_ROWS, max(1, room // length))
     random = np.random.default_rng([seed, *purpose.encode()])
     with progress_bar(f"Writing {purpose} text", tokens, "tokens") as bar:
 
@@ -115,7 +118,10 @@ def generate_documents(
 
 def tokens_that_fit(model: PreTrainedModel) -> int:
     """In a cache that leaves most of the memory free."""
-    return free_memory(model.device) // 4 // (4 * Geometry.of(model.config).kv_values_per_token)
+    # The batch size can change a sample, so on a CPU it doesn't follow what happens to be free.
+    on_cpu = min(_MOST_CACHE_BYTES_ON_CPU, psutil.virtual_memory().total // 8)
+    room = on_cpu if model.device.type == "cpu" else free_memory(model.device) // 4
+    return room // (4 * Geometry.of(model.config).kv_values_per_token)
 
 
 @torch.no_grad()

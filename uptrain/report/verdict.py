@@ -105,11 +105,11 @@ def _cache_saved(results: Results) -> Finding:
 def _scores_kept(results: Results) -> Finding:
     model = results.judged
     kept = sorted(model.kept.items(), key=lambda pair: pair[1])
+    but = f" With a cache about as small, {rival.label} has a lower KL." if (rival := _rounded_rival(results)) else ""
     if not kept:
-        return Finding("Scores kept", "unknown", "No task gave a score above chance to compare with.")
+        return Finding("Scores kept", "unknown", f"No task gave a score above chance to compare with.{but}")
     ends = dict.fromkeys(f"{share:.0%}" for _, share in (kept[0], kept[-1]))
     shares = (f"{title_of(task)} {share:.0%}{_caveat(model.scores[task])}" for task, share in kept)
-    but = f" With a cache about as small, {rival.label} has a lower KL." if (rival := _rounded_rival(results)) else ""
     return Finding("Scores kept", " to ".join(ends), f"{', '.join(shares)}.{but}")
 
 

@@ -25,15 +25,16 @@ def candidates(settings: ConvertSettings, raw: dict[str, Any]) -> Iterator[tuple
     """The best shape of each kind that fits `--cache`, the likely best first. Raises UserError if there is none."""
     assert settings.cache
     source, kinds = _size_of_source(raw), set()
-    for target in _best_first(int(settings.cache * source.values_per_layer + 1e-6), source, settings.context):
+    shapes = _best_first(int(settings.cache * source.values_per_layer + 1e-6), source, settings.context)
+    for target in shapes:
         if type(target) not in kinds and not target.is_slow_in(settings.server, source):
             with suppress(UserError):
                 yield target, _servable(target, settings, raw)
                 kinds.add(type(target))
     if not kinds:
         server = name_of(settings.server)
-        problem = f"No shape of this model fits --cache {100 * settings.cache:g}% and loads in {server}."
-        raise UserError(f"{problem} {_nearest(settings, raw, source)}")
+        problem = f"No shape of this model fits --cache {100 * settings.cache:g}% and runs well in {server}."
+        raise UserError(f"{problem} {_nearest(settings, raw, source)}{_slow_one(shapes, settings, raw)}")
 
 
 def _size_of_source(raw: dict[str, Any]) -> Size:
@@ -56,6 +57,15 @@ def _servable(target: Target, settings: ConvertSettings, raw: dict[str, Any]) ->
     if reason := refusal(settings.server, converter.config()):
         raise UserError(f"{name_of(settings.server)} can't run the result of {target}: {reason}.")
     return converter
+
+
+def _slow_one(shapes: list[Target], settings: ConvertSettings, raw: dict[str, Any]) -> str:
+    """Any of these that loads was passed over for its speed."""
+    for target in shapes:
+        with suppress(UserError):
+            _servable(target, settings, raw)
+            return f" {target} fits and loads, but on a CPU it decodes more slowly than the source."
+    return ""
 
 
 def _nearest(settings: ConvertSettings, raw: dict[str, Any], source: Size) -> str:
