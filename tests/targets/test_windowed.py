@@ -47,7 +47,7 @@ def plain_attention(query, key, value, window=None, sinks=None):
 def test_attention_in_pieces_has_the_plain_outputs_and_gradients(window, monkeypatch):
     monkeypatch.setattr("uptrain.checkpoint.attention._QUERIES_AT_ONCE", 5)
     torch.manual_seed(0)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in [(4, 18, 8), (2, 18, 8), (2, 18, 8), (4,)]]
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in [(4, 18, 8), (2, 18, 8), (2, 18, 8), (4,)]]
     query, key, value, sinks = inputs
     found = causal_attention(2 * query[None], key[None], value[None], 0.5, window, sinks)[0]
     wanted = plain_attention(query, key, value, window, sinks)
