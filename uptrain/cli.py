@@ -1,10 +1,12 @@
 """The `uptrain` command. Heavy imports wait until the settings are known to be valid."""
 
 import argparse
+import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BeforeValidator
@@ -12,21 +14,22 @@ from pydantic.fields import FieldInfo
 
 from uptrain.errors import Terminated, UserError, one_line
 from uptrain.recipe import COMMANDS, STAGES, Recipe, load_recipe
-from uptrain.settings import (
-    BenchSettings,
-    ConvertSettings,
-    EvalSettings,
-    ExportSettings,
-    PlanSettings,
-    SweepSettings,
-    TrainSettings,
-)
+from uptrain.settings import ConvertSettings
 from uptrain.settings.numbers import parse_length
 from uptrain.settings.training import Cluster
 from uptrain.settings.yaml_files import DEFAULT_RECIPE, NO_RECIPE
 
 _GATE_FAILED = 3
 _REHEARSABLE = ("train", "run")
+_FUNCTIONS = {
+    "plan": "serving.plan:plan",
+    "sweep": "convert.sweep:sweep",
+    "convert": "convert:convert",
+    "train": "training:train",
+    "eval": "evaluation:evaluate",
+    "bench": "serving.bench:bench",
+    "export": "serving.export:export",
+}
 _SUMMARIES = {
     "plan": "From a config alone: what each shape of cache saves in serving, and costs in training.",
     "sweep": "Score many shapes of cache from one calibration, and print the command for the best.",
@@ -66,44 +69,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _execute(command: str, recipe: Recipe, flags: dict[str, Any]) -> Any:
     _set_up_libraries()
     if flags.pop("dry_run", False):
-        from uptrain.pipeline import dry_run
-
-        return dry_run(recipe, command, **flags)
+        return _imported("pipeline:dry_run")(recipe, command, **flags)
     if command in _REHEARSABLE and (stray := flags.keys() & Cluster.model_fields.keys()):
         raise UserError(f"--{min(stray)} is for --dry-run. A real run takes its GPUs from `accelerate launch`.")
     if command == "run":
-        from uptrain.pipeline import run
-
-        return run(recipe, **flags)
+        return _imported("pipeline:run")(recipe, **flags)
     settings = recipe.settings(COMMANDS[command], flags)
-    if isinstance(settings, PlanSettings):
-        from uptrain.serving.plan import plan
+    return _imported(_FUNCTIONS[command])(settings)
 
-        return plan(settings)
-    if isinstance(settings, BenchSettings):
-        from uptrain.serving.bench import bench
 
-        return bench(settings)
-    if isinstance(settings, ExportSettings):
-        from uptrain.serving.export import export
-
-        return export(settings)
-    if isinstance(settings, SweepSettings):
-        from uptrain.convert.sweep import sweep
-
-        return sweep(settings)
-    if isinstance(settings, ConvertSettings):
-        from uptrain.convert import convert
-
-        return convert(settings)
-    if isinstance(settings, TrainSettings):
-        from uptrain.training import train
-
-        return train(settings)
-    assert isinstance(settings, EvalSettings)
-    from uptrain.evaluation import evaluate
-
-    return evaluate(settings)
+def _imported(function: str) -> Callable[..., Any]:
+    """Collecting garbage adds over a second to importing torch and transformers, whose objects all stay."""
+    if "torch" in sys.modules:  # Then a program has called `main`, and its objects may not stay.
+        return resolve_name(f"uptrain.{function}")
+    gc.disable()
+    try:
+        return resolve_name(f"uptrain.{function}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _set_up_libraries() -> None:
