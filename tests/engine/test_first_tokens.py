@@ -53,3 +53,13 @@ def test_a_shaky_token_has_the_vocabulary_searched_once_even_late_or_across_a_re
 def test_a_sound_model_is_spared_the_search():
     guard = Scripted()
     assert all(guard.step(step) is None for step in range(STEPS)) and guard.tried < VOCABULARY / 4
+
+
+def test_the_search_waits_until_most_tokens_are_sinks_again():
+    guard = Scripted()
+    guard.truth[:] = 0.9
+    assert all(guard.step(step) is not None for step in range(STEPS - 1)) and guard.are_mostly_lost
+    assert guard.tried < VOCABULARY / 2
+    guard.truth[:-1] = 0
+    guard.step(STEPS - 1)
+    assert not guard.are_mostly_lost and guard.lost() == 1

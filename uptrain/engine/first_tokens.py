@@ -58,6 +58,8 @@ class FirstTokens:
         """Each token's, when it was last tried."""
         self._worst_ever = torch.zeros(())
         """Infinite once the whole vocabulary has been tried."""
+        self.are_mostly_lost = False
+        """By the latest step's sample, as after mean pooling. There are then no odd ones to search for or to mend."""
 
     def state(self) -> dict[str, Tensor]:
         return {"first_tokens/shortfalls": self.shortfalls, "first_tokens/worst": self._worst_ever}
@@ -83,9 +85,12 @@ class FirstTokens:
     def loss(self, step: int, model: Callable[..., Tensor]) -> Tensor | None:
         """`model` is the pair, under any wrapper for data parallelism."""
         vocabulary = torch.arange(len(self.shortfalls))
-        self._try(vocabulary.roll(-_TRIED_AT_THE_START - step * _TRIED_EACH_STEP)[:_TRIED_EACH_STEP])
+        sample = vocabulary.roll(-_TRIED_AT_THE_START - step * _TRIED_EACH_STEP)[:_TRIED_EACH_STEP]
+        self._try(sample)
+        self.are_mostly_lost = self._launch.anywhere(bool(self.shortfalls[sample].median() > _LOST))
         # Where thousands of tokens have all been far from failing, the rest aren't worth the minutes.
-        if step >= self._search_step and self._launch.anywhere(_SHAKY < self._worst_ever.item() < math.inf):
+        is_due = step >= self._search_step and not self.are_mostly_lost
+        if is_due and self._launch.anywhere(_SHAKY < self._worst_ever.item() < math.inf):
             self.search()
         if not self._launch.anywhere(bool(self.shortfalls.max() > _SHAKY)):
             return None

@@ -90,7 +90,8 @@ class Loop:
         if self.skipped:
             log.warning("Step %d was skipped, because its loss or gradient is not finite.", step)
         metrics |= self._validate(step) if self.schedule.validates_after(step) else {}
-        if step == self.schedule.steps and (lost := metrics.get("lost_first_tokens")):
+        guard, lost = self.trainer.first_tokens, metrics.get("lost_first_tokens")
+        if step == self.schedule.steps and lost and guard and not guard.are_mostly_lost:
             log.info("Mending %d first tokens that don't become the attention sink.", lost)
             self.trainer.mend_first_tokens()
             metrics |= self._validate(step)
