@@ -70,6 +70,11 @@ def with_sentencepiece(source):
     return source
 
 
+def test_the_context_is_the_one_that_yarn_gives(tmp_path):
+    file = exported(tiny.save(tiny.model(max_position_embeddings=16, rope_parameters=YARN), tmp_path / "source"))
+    assert file.fields["llama.context_length"].contents() == 64
+
+
 def test_a_widened_model_keeps_its_dtype_ties_and_frequencies(tmp_path, widened):
     source = tiny.save(tiny.model(tie_word_embeddings=True).bfloat16(), tmp_path / "source")
     file = exported(widened(source))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import Geometry, parse_config, skeleton
+from uptrain.checkpoint.config import Geometry, context_of, parse_config, skeleton
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.reader import Checkpoint, open_checkpoint, read_config
@@ -115,7 +115,7 @@ def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_name(Path(checkpoint.location.name).name)
     writer.add_file_type(_TYPES[checkpoint.dtype][1])
     # llama.cpp has no sliding window for the other architectures, so they are exact only within one.
-    writer.add_context_length(min(filter(None, [window, config.max_position_embeddings])))
+    writer.add_context_length(min(filter(None, [window, context_of(config)])))
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
