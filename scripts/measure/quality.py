@@ -69,34 +69,44 @@ def padded_attention(module, query, key, value, mask, scaling, s_aux=None, slidi
 AttentionInterface.register("padded", padded_attention)
 
 
+def rows_of(text: str, tokenizer, count: int, length: int) -> torch.Tensor:
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return torch.tensor(ids[: count * length]).view(count, length)
+
+
+def perplexity(model, windows: torch.Tensor) -> float:
+    losses = [model(row, labels=row, use_cache=False).loss for row in windows.split(1)]
+    return round(torch.stack(losses).mean().exp().item(), 2)
+
+
+def loaded(name: str | Path):
+    """In bfloat16 if the weights are stored in it and that is fast."""
+    is_fast = AutoConfig.from_pretrained(name).dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if is_fast else torch.float32)
+
+
+@torch.no_grad()
+def wikitext(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
+    """Always in float32."""
+    text = (data_dir / f"wikitext2/wiki.{split}.raw").read_text(encoding="utf-8")[:100_000]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return {"wikitext": perplexity(model, rows_of(text, AutoTokenizer.from_pretrained(name), 8, WINDOW))}
+
+
 @torch.no_grad()
 def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
-    """WikiText-2 is scored in float32, and the rest in bfloat16 if the weights are stored in it and that is fast."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-
-    is_fast = AutoConfig.from_pretrained(name).dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-
-    def rows(text: str, count: int, length: int) -> torch.Tensor:
-        ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        return torch.tensor(ids[: count * length]).view(count, length)
-
-    def perplexity(windows: torch.Tensor) -> float:
-        losses = [model(row, labels=row, use_cache=False).loss for row in windows.split(1)]
-        return round(torch.stack(losses).mean().exp().item(), 2)
+    scores = wikitext(name, data_dir, split)
+    model, tokenizer = loaded(name), AutoTokenizer.from_pretrained(name)
 
     def copied(spans: torch.Tensor) -> float:
         predicted = model(spans.repeat(1, 2), use_cache=False).logits[:, SPAN:-1].argmax(-1)
         return round((predicted == spans[:, 1:]).float().mean().item(), 2)
 
-    wiki = (data_dir / f"wikitext2/wiki.{split}.raw").read_text(encoding="utf-8")[:100_000]
-    scores = {"wikitext": perplexity(rows(wiki, 8, WINDOW))}
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) if is_fast else model
     web = web_text(data_dir, 30)
     random_tokens = torch.randint(1000, 20_000, (3, SPAN), generator=torch.Generator().manual_seed(0))
     scores |= {
-        "web": perplexity(rows(web, 3, WINDOW)),
-        "copies_text": copied(rows(web[4000:], 3, SPAN)),
+        "web": perplexity(model, rows_of(web, tokenizer, 3, WINDOW)),
+        "copies_text": copied(rows_of(web[4000:], tokenizer, 3, SPAN)),
         "copies_random": copied(random_tokens),
     }
     if split == "test":
@@ -108,8 +118,8 @@ def quality(name: str | Path, data_dir: Path, split: str) -> dict[str, float]:
 
 @torch.no_grad()
 def quality_at(length: int, name: str | Path, data_dir: Path) -> dict[str, float]:
-    """Only the long text, in the dtype of the weights."""
-    model = AutoModelForCausalLM.from_pretrained(name)
+    """Only the long text."""
+    model = loaded(name)
     model.config._attn_implementation = "padded"
     found = at_length(model, AutoTokenizer.from_pretrained(name), web_text(data_dir, length // 128), 0, length)
     return dict(zip((f"web_at_{length}", f"recalled_of_20_at_{length}"), found, strict=True))
@@ -117,11 +127,11 @@ def quality_at(length: int, name: str | Path, data_dir: Path) -> dict[str, float
 
 @torch.no_grad()
 def lettered_choices(name: str | Path, data_dir: Path, count: int, layout: str = "mmlu") -> dict[str, float | str]:
-    """Zero-shot MMLU on a seeded sample of its shorter test questions, in the dtype of the weights.
+    """Zero-shot MMLU on a seeded sample of its shorter test questions.
 
     Which were right is recorded too, so that two models can be compared question by question.
     """
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = loaded(name), AutoTokenizer.from_pretrained(name)
     model.config._attn_implementation = "padded"
     prompt, each_option, gap = LAYOUTS[layout]
     questions = []
@@ -190,8 +200,8 @@ def at_length(model, tokenizer, web: str, seed: int, length: int = LONG) -> tupl
     ids, marks = torch.tensor([(token, mark) for tokens, mark in parts for token in tokens]).T
     logits = model(ids[None], use_cache=False).logits[0, :-1]
     right, late = logits.argmax(-1) == ids[1:], marks[1:] == -2
-    perplexity = functional.cross_entropy(logits[late].float(), ids[1:][late]).exp().item()
-    return round(perplexity, 2), sum(right[marks[1:] == n].all().item() for n in range(len(KEYS)))
+    loss = functional.cross_entropy(logits[late].float(), ids[1:][late])
+    return round(loss.exp().item(), 2), sum(right[marks[1:] == n].all().item() for n in range(len(KEYS)))
 
 
 def solution_losses(model, tokenizer, data_dir: Path) -> dict[str, float]:
