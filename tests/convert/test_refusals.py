@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from tests import tiny
 from uptrain.cli import main
@@ -10,6 +11,11 @@ from uptrain.runtime.folders import working_on
 def truncate(folder):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
+
+
+def as_old_pickle(folder):
+    torch.save(tiny.weights(folder), folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    (folder / "model.safetensors").unlink()
 
 
 def index_with(shard):
@@ -31,6 +37,7 @@ def index_with(shard):
         (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "merge_and_unload"),
         (lambda folder: (folder / "config.json").rename(folder / "model.gguf"), "GGUF"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "damaged"),
+        (as_old_pickle, "before PyTorch 1.6"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),

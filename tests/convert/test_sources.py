@@ -43,7 +43,6 @@ def with_old_names(folder):
 FORMS = {
     "shards": lambda folder: in_shards(folder, save_file, "model.safetensors"),
     "pickle": lambda folder: torch.save(taken(folder), folder / "pytorch_model.bin"),
-    "old pickle": lambda f: torch.save(taken(f), f / "pytorch_model.bin", _use_new_zipfile_serialization=False),
     "pickled shards": lambda folder: in_shards(folder, torch.save, "pytorch_model.bin"),
     "symlinks": as_cache_snapshot,
     "old names": with_old_names,

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+from compression import zstd
 
 from tests import tiny
 from uptrain.data.faults import Skipped
@@ -30,7 +30,7 @@ TABLE = ("id,text\n" + "".join(f'1,"{text}"\n' for text in TEXTS)).encode()
         ("a.jsonl.gz", gzip.compress(LINES)),
         ("a.jsonl.bz2", bz2.compress(LINES)),
         ("a.jsonl.xz", lzma.compress(LINES)),
-        ("a.jsonl.zst", zstandard.compress(LINES)),
+        ("a.jsonl.zst", zstd.compress(LINES)),
         ("renamed.jsonl", LINES.replace(b'"text"', b'"Content"')),
         ("a.csv", TABLE),
         ("excel.csv", b"\xef\xbb\xbf" + TABLE.replace(b",", b";").replace(b"\n", b"\r\n") + b";\r\n"),
@@ -76,7 +76,7 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
     [
         ("a.txt", b" \n", "is empty"),
         ("a.txt", "tea\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.jsonl", b'{"text": ' + b"[" * 5000, "nesting too deep"),
+        ("a.jsonl", b'{"text": ' + b"[" * 10**6, "nesting too deep"),
         ("a.csv", b"text,text\na,b", 'two columns are called "text"'),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
         ("a.jsonl", b'{"id": "1", "story": "a"}', 'line 1: each record needs one "text" field, but it has id, story'),
@@ -86,7 +86,7 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
         ("a.csv", b'text\n"never closed\nmore', "line 3: unexpected end"),
         ("a.jsonl", b'{"messages": ["a"]}', 'line 1: "messages" must be a list of objects'),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "truncated"),
-        ("a.jsonl.zst", zstandard.compress(LINES)[:-5], "truncated"),
+        ("a.jsonl.zst", zstd.compress(LINES)[:-5], "truncated"),
         ("a.jsonl", b'{"code": "en", "sentence": "the cat"}', 'in the longer "sentence"'),
         ("a.tsv", b'id\ttext\n1\t"So it began\n2\tA nail of 3"\n', "quote mark joins"),
         ("a.json", b'[{"text": "a"},', "one array"),

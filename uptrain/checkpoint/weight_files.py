@@ -1,7 +1,6 @@
 """Read tensors from a checkpoint's weight files, one at a time."""
 
 import pickle
-import zipfile
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from safetensors import safe_open
 from uptrain.errors import UserError, one_line
 
 _LFS_POINTER = b"version https://git-lfs"
+_OLD_PICKLE = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
 class Stored(NamedTuple):
@@ -24,8 +24,14 @@ class Stored(NamedTuple):
 
 def stored_tensors(file: Path) -> dict[str, Stored]:
     with file.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise UserError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+        start = stream.read(64)
+    if start.startswith(_LFS_POINTER):
+        raise UserError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    if start.startswith(_OLD_PICKLE):
+        raise UserError(
+            f"{file} is in the format from before PyTorch 1.6, which torch now reads only by running it as code. "
+            "If you trust it, load it yourself and save it as safetensors."
+        )
     try:
         return _in_safetensors(file) if file.suffix == ".safetensors" else _in_pickle(file)
     except pickle.UnpicklingError:
@@ -69,8 +75,7 @@ def _in_pickle(file: Path) -> dict[str, Stored]:
 
 @lru_cache(maxsize=2)
 def _unpickled(file: Path, version: int) -> dict[str, torch.Tensor]:
-    """Mapped, unless it is in the format from before PyTorch 1.6, which has to be read whole."""
-    content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
         raise pickle.UnpicklingError
     return content

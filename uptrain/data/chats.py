@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -69,8 +69,8 @@ class ChatForm:
         with suppress(UserError, ValueError):
             (opening, to_assistant), (_, in_a_chat, to_user, _) = around("user"), around("user", "assistant", "user")
             if to_user and to_assistant and to_assistant[0] == in_a_chat[:1]:
-                shared = commonprefix([to_assistant, in_a_chat])  # noqa: RUF071 (these are no paths)
-                return cls(tokenizer, opening, to_assistant, to_user, shared)
+                shared = takewhile(lambda pair: pair[0] == pair[1], zip(to_assistant, in_a_chat, strict=False))
+                return cls(tokenizer, opening, to_assistant, to_user, "".join(each for each, _ in shared))
         warn_once("The chat template does not write a plain exchange, so drills and `self` are plain text.")
         return None
 

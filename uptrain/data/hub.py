@@ -57,7 +57,8 @@ class HubDataset:
         where, pauses = f"{self._data}, shard {number + 1}", iter(_PAUSES_IN_READING)
         while True:
             shard = self._dataset.shard(self.shards, number)
-            shard.load_state_dict(place["state"])
+            if place["state"]:
+                shard.load_state_dict(place["state"])
             try:
                 for record in shard:
                     place, pauses = {"rows": place["rows"] + 1, "state": shard.state_dict()}, iter(_PAUSES_IN_READING)

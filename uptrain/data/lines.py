@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO
 
 import fsspec
-import pyarrow
 from fsspec.utils import infer_compression
 
 from uptrain.data.faults import OnFault, refuse
@@ -23,11 +22,8 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 def opened(file: Path) -> Iterator[IO[bytes]]:
     try:
         compression = infer_compression(file.name.lower())
-        if compression == "zstd":  # fsspec's reader takes a cut file for a shorter one.
-            source = pyarrow.input_stream(file, compression)
-        else:  # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
-            source = fsspec.filesystem("file").open(file, "rb", compression=compression)
-        with source as stream:
+        # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
+        with fsspec.filesystem("file").open(file, "rb", compression=compression) as stream:
             yield stream
     except UserError:
         raise
