@@ -1,6 +1,7 @@
-"""Download the wheels that scripts/gpu needs on a machine with no network, at the versions that are installed here."""
+"""Pack what scripts/gpu needs on a machine with no network: the wheels that are installed here, and the checkout."""
 
 import argparse
+import ast
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,18 @@ def with_requirements(names: list[str]) -> dict[str, str]:
     return versions
 
 
+def copy_checkout(copy: Path) -> None:
+    """PyTorch's images trail Python's releases, so annotations are put off, and `except A, B` gets its brackets."""
+    for name in subprocess.check_output(["git", "ls-files", ":!eval/results"], cwd=ROOT, text=True).splitlines():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    for file in copy.rglob("*.py"):
+        tree = ast.parse(file.read_bytes())
+        tree.body.insert(bool(ast.get_docstring(tree)), ast.parse("from __future__ import annotations").body[0])
+        file.write_text(ast.unparse(tree), encoding="utf-8")
+    (copy / "eval/results").symlink_to((ROOT / "eval/results").relative_to(copy / "eval", walk_up=True))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="3.12", help="The version on the GPU machine, which runs Linux on x86-64.")
@@ -41,10 +54,11 @@ def main() -> None:
     shutil.rmtree(PACK, ignore_errors=True)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "download", *options, *pins], check=True)
-    # For its version, which every output records. The code that runs is the checkout's.
+    # For its version, which every output records. The code that runs is the copy's.
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", PACK, ROOT], check=True)
-    size = sum(wheel.stat().st_size for wheel in PACK.iterdir())
-    print(f"{size / 1e6:.1f} MB of wheels are in {PACK}.")
+    copy_checkout(PACK / "checkout")
+    size = sum(file.stat().st_size for file in PACK.rglob("*"))
+    print(f"{size / 1e6:.1f} MB are in {PACK}. Pack again after any change to the code.")
     if size > MOST_BYTES:
         sys.exit(f"That is over the limit of {MOST_BYTES / 1e6:.0f} MB.")
 

@@ -19,6 +19,10 @@ def quick_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or triton ends the run with a long list of leaks.
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder, and sees none of the user's W&B settings."""

@@ -1,6 +1,7 @@
 """The `uptrain` command. Heavy imports wait until the settings are known to be valid."""
 
 import argparse
+import atexit
 import gc
 import io
 import os
@@ -88,6 +89,7 @@ def _imported(function: str) -> Callable[..., Any]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or triton ends the command with a long list of leaks.
 
 
 def _set_up_libraries() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -43,8 +43,6 @@ from uptrain.targets import Target
 from uptrain.targets.choice import chosen
 from uptrain.training.drilling import asked_context
 from uptrain.training.rehearsal import Rehearsal, configs_of, rehearse
-
-S = TypeVar("S", bound=Settings)
 
 RECORD = "uptrain-run.json"
 FORMAT_VERSION = 2
@@ -138,7 +136,7 @@ def _settings_of(recipe: Recipe, flags: dict[str, Any]) -> tuple[Recipe, Convert
         raise UserError(f"Unknown setting {min(unknown)}.")
     recipe = recipe.with_places(flags.pop("model", None), flags.pop("out", None))
 
-    def settings_for(schema: type[S]) -> S:
+    def settings_for[S: Settings](schema: type[S]) -> S:
         return recipe.settings(schema, {key: value for key, value in flags.items() if key in schema.model_fields})
 
     return recipe, settings_for(ConvertSettings), settings_for(TrainSettings), settings_for(EvalSettings)

@@ -4,7 +4,7 @@ import difflib
 import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -21,8 +21,6 @@ from uptrain.settings import (
 )
 from uptrain.settings.evaluation import SUITE_KEYS
 from uptrain.settings.yaml_files import DEFAULT_RECIPE, NO_RECIPE, find_yaml, read_yaml, shipped, without_blanks
-
-S = TypeVar("S", bound=Settings)
 
 STAGES: dict[str, type[Settings]] = {"convert": ConvertSettings, "train": TrainSettings, "eval": EvalSettings}
 COMMANDS: dict[str, type[Settings]] = {
@@ -53,7 +51,7 @@ class Recipe:
     content: dict[str, Any] = field(default_factory=dict)
     name: str = "uptrain"
 
-    def settings(self, schema: type[S], flags: dict[str, Any] | None = None) -> S:
+    def settings[S: Settings](self, schema: type[S], flags: dict[str, Any] | None = None) -> S:
         """One stage's settings. Flags beat the stage's section, which beats the shared keys."""
         flags = flags or {}
         stage = next(name for name, known in COMMANDS.items() if known is schema)
@@ -73,7 +71,7 @@ class Recipe:
     def section(self, stage: str) -> dict[str, Any]:
         return without_blanks(self.content.get(stage) or {})
 
-    def with_places(self, model: str | Path | None, out: str | Path | None) -> "Recipe":
+    def with_places(self, model: str | Path | None, out: str | Path | None) -> Recipe:
         """The same recipe for another source model, or writing everything under another folder."""
         content = self.content | {"out": out or self.root} | ({"model": model} if model else {})
         for stage in STAGES:
@@ -105,7 +103,7 @@ class Recipe:
         }
 
 
-def validated(schema: type[S], values: dict[str, Any], stage: str) -> S:
+def validated[S: Settings](schema: type[S], values: dict[str, Any], stage: str) -> S:
     try:
         return schema.model_validate(values)
     except ValidationError as error:

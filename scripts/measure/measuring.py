@@ -12,14 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "eval/results"
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -57,7 +55,7 @@ def usage_of(process: int) -> Iterator[Usage]:
         watcher.join()
 
 
-def with_peak_gb(work: Callable[[], T]) -> tuple[T, float]:
+def with_peak_gb[T](work: Callable[[], T]) -> tuple[T, float]:
     """The work's result, and its peak memory: on the GPU if there is one, else this process's."""
     gc.collect()
     if not torch.cuda.is_available():

@@ -3,12 +3,12 @@ import copy
 import gzip
 import json
 import lzma
+from compression import zstd
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from compression import zstd
 
 from tests import tiny
 from uptrain.data.faults import Skipped

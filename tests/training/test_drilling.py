@@ -125,7 +125,7 @@ def test_two_processes_guard_first_tokens_as_one_does(converted, corpus, tmp_pat
 
 
 def test_lost_first_tokens_are_mended_at_the_end_and_a_crash_in_that_changes_nothing(converted, corpus, monkeypatch):
-    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02), ("_LOST", 0.05)):
+    for name, value in (("_SINK_SIZE_OVER_USUAL", 0), ("_SHAKY", 0.02)):
         monkeypatch.setattr(f"uptrain.engine.first_tokens.{name}", value)
     options, real = {"tokens": 384, "save_every": 2}, Trainer.mend_first_tokens
     with monkeypatch.context() as patch:

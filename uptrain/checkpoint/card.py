@@ -74,7 +74,7 @@ def _serving(config: dict[str, Any]) -> list[str]:
 def _licence_in(card: Path) -> dict[str, Any]:
     try:
         metadata = metadata_load(card) or {}
-    except (OSError, ValueError, YAMLError):  # It is kept whole all the same.
+    except OSError, ValueError, YAMLError:  # It is kept whole all the same.
         return {}
     return {key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata}
 

@@ -33,7 +33,7 @@ class Geometry:
     head_dim: int
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "Geometry":
+    def of(cls, config: PreTrainedConfig) -> Geometry:
         heads = config.num_attention_heads
         return cls(
             layers=getattr(config, "num_decoder_layers", None) or config.num_hidden_layers,

@@ -3,14 +3,12 @@
 import hashlib
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.folders import read_json_object
-
-M = TypeVar("M", bound=BaseModel)
 
 MANIFEST = "uptrain.json"
 FORMAT_VERSION = 2
@@ -79,7 +77,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     return read_versioned(folder / MANIFEST, Manifest) if (folder / MANIFEST).is_file() else None
 
 
-def read_versioned(path: Path, schema: type[M]) -> M:
+def read_versioned[M: BaseModel](path: Path, schema: type[M]) -> M:
     """A schema past version 1 also takes the earlier ones."""
     content = read_json_object(path)
     readable = schema.model_fields["format_version"].default

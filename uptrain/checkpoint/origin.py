@@ -70,5 +70,5 @@ def _note_of(fingerprint: str) -> Path:
 def _noted_places(fingerprint: str) -> list[Path]:
     try:
         return list(map(Path, _note_of(fingerprint).read_text(encoding="utf-8").splitlines()))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return []

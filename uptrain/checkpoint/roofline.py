@@ -14,7 +14,7 @@ class Serving:
     context: int
 
     @classmethod
-    def of(cls, size: Size, card: Card, context: int, gpus: int | None = None) -> "Serving":
+    def of(cls, size: Size, card: Card, context: int, gpus: int | None = None) -> Serving:
         """By default, on the fewest GPUs that hold the weights."""
         return cls(card, gpus or 1 << (2 * size.parameters // card.usable_bytes).bit_length(), context)
 

@@ -65,7 +65,7 @@ class Size:
     vocabulary: int
 
     @classmethod
-    def of(cls, raw: dict[str, Any]) -> "Size":
+    def of(cls, raw: dict[str, Any]) -> Size:
         require_plausible(raw)
         if _describes_itself(raw):
             return cls._by_formula(raw.get)
@@ -79,7 +79,7 @@ class Size:
         return replace(size, parameters=parameters)
 
     @classmethod
-    def _by_formula(cls, get: Lookup) -> "Size":
+    def _by_formula(cls, get: Lookup) -> Size:
         if missing := [SPELLINGS[name][0] for name in _ESSENTIAL if not dimension(get, name)]:
             raise UserError(f"config.json has no {missing[0]}, so this is no attention model that can be sized.")
         layers, hidden, heads, vocabulary = (dimension(get, name) for name in _ESSENTIAL)
@@ -140,7 +140,7 @@ class Size:
     def cached_values(self, tokens: int) -> int:
         return self.values_per_layer * self.cached_tokens(tokens)
 
-    def with_attention(self, parameters: int) -> "Size":
+    def with_attention(self, parameters: int) -> Size:
         change = len(self.windows) * (parameters - self.attention_parameters)
         return replace(self, parameters=self.parameters + change, attention_parameters=parameters)
 
@@ -164,7 +164,7 @@ def _describes_itself(raw: dict[str, Any]) -> bool:
     )
 
 
-def _lookup(config: "PreTrainedConfig") -> Lookup:
+def _lookup(config: PreTrainedConfig) -> Lookup:
     def get(key: str) -> Any:
         try:
             return getattr(config, key, None)
@@ -174,7 +174,7 @@ def _lookup(config: "PreTrainedConfig") -> Lookup:
     return get
 
 
-def _text_config(raw: dict[str, Any]) -> "PreTrainedConfig":
+def _text_config(raw: dict[str, Any]) -> PreTrainedConfig:
     from uptrain.checkpoint.config import parse_config
 
     config = parse_config(raw)

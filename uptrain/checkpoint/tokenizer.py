@@ -18,7 +18,7 @@ def order_merges_by_score(tokenizer: PreTrainedTokenizerBase, folder: Path) -> N
         return
     try:
         pieces = SentencePieceProcessor(str(file))
-    except (OSError, RuntimeError):  # Llama 3 keeps tiktoken's ranks under that name.
+    except OSError, RuntimeError:  # Llama 3 keeps tiktoken's ranks under that name.
         return
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     if definition["model"]["type"] == "BPE":

@@ -56,7 +56,7 @@ class ChatForm:
     """As much of `to_assistant` as a finished chat has too. Some templates open a thought only in a prompt."""
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "ChatForm | None":
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> ChatForm | None:
         """None without a template that writes a user's and an assistant's turns."""
         if not tokenizer.chat_template:
             return None

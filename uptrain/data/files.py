@@ -96,7 +96,7 @@ def _json_in(text: str) -> list[Any]:
         return [json.loads(data)] if data.strip() else []
     except json.JSONDecodeError:
         raise
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise json.JSONDecodeError("A number is too long, or the nesting too deep", text, 0) from None
 
 

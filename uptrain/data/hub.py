@@ -8,7 +8,7 @@ from functools import cache
 from gzip import BadGzipFile
 from http import HTTPStatus
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HfHubHTTPError
@@ -18,8 +18,6 @@ from uptrain.data.records import Document, Record, document_in, judged
 from uptrain.data.shards import Place
 from uptrain.errors import UserError, one_line
 from uptrain.runtime.progress import log
-
-T = TypeVar("T")
 
 HUB_DATASET = re.compile(
     r"(?P<path>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?(:(?P<name>[^:]*))?(:(?P<split>[^:]+))?"
@@ -90,7 +88,7 @@ def _streamed(data: str, commit: str | None) -> Any:
     return datasets.load_dataset(parts["path"], name, split=split, revision=commit, streaming=True)
 
 
-def _opening(data: str, ask: Callable[[], T]) -> T:
+def _opening[T](data: str, ask: Callable[[], T]) -> T:
     pauses = iter(_PAUSES_IN_OPENING)
     while True:
         try:

@@ -18,7 +18,7 @@ class Mixture:
     weights: dict[str, int]
 
     @classmethod
-    def of(cls, data: str) -> "Mixture":
+    def of(cls, data: str) -> Mixture:
         """`web/=3,code/=1`, or a single source. Folders can have names like `year=2024`, so a real path wins."""
         *pieces, after = re.split(rf"{_WEIGHT}(?:,\s*|$)", data)
         if not pieces or is_local(data):

@@ -29,24 +29,24 @@ class Packed:
             object.__setattr__(self, "ignored", torch.zeros_like(self.answers, dtype=torch.bool))
 
     @classmethod
-    def document(cls, token_ids: Tensor, is_answer: Tensor | None = None) -> "Packed":
+    def document(cls, token_ids: Tensor, is_answer: Tensor | None = None) -> Packed:
         ids, answers = token_ids.long(), torch.zeros(len(token_ids), dtype=torch.bool)
         if is_answer is not None:
             answers[:-1] = is_answer[1:]
         return cls(ids, torch.arange(len(ids)), torch.cat([ids[1:], ids.new_tensor([NO_LABEL])]), answers)
 
     @classmethod
-    def joined(cls, parts: "list[Packed]") -> "Packed":
+    def joined(cls, parts: list[Packed]) -> Packed:
         return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
-    def to(self, device: torch.device) -> "Packed":
+    def to(self, device: torch.device) -> Packed:
         return Packed(*(tensor.to(device) for tensor in vars(self).values()))
 
-    def opened_by(self, opening: list[int]) -> "Packed":
+    def opened_by(self, opening: list[int]) -> Packed:
         """Most sequences start inside a document. BOS replaces their first token, which the one before predicts."""
         return replace(self, token_ids=torch.cat([self.token_ids.new_tensor(opening), self.token_ids[len(opening) :]]))
 
-    def with_jump(self, context: int, random: Random, at_least: float = 0) -> "Packed":
+    def with_jump(self, context: int, random: Random, at_least: float = 0) -> Packed:
         """A gap in the positions, somewhere in the middle, stands in for a long document. `at_least` is a share."""
         length, documents = len(self.positions), (self.positions == 0).cumsum(0)
         room = max(0, context - length)

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from uptrain.data.faults import OnFault, refuse
 from uptrain.errors import UserError
 
 Record = dict[str, Any]
-Placed = TypeVar("Placed", bound=tuple[Any, ...])
 """Where a record is in words, the record, and anything else."""
 
 
@@ -67,7 +66,7 @@ def documents_of(
         yield from document_in(record, wanted, where, on_fault)
 
 
-def judged(records: Iterable[Placed], wanted: str | None) -> Iterator[Placed]:
+def judged[Placed: tuple[Any, ...]](records: Iterable[Placed], wanted: str | None) -> Iterator[Placed]:
     """The same records, once the first few have shown that the field to be read is the right one."""
     records = iter(records)
     first = list(islice(records, _RECORDS_JUDGED))

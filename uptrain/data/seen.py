@@ -61,7 +61,7 @@ class Seen:
     bound: int = _WIDEST_BOUND
 
     @classmethod
-    def in_tokens(cls, ids: Tokens, hasher: Hasher) -> "Seen":
+    def in_tokens(cls, ids: Tokens, hasher: Hasher) -> Seen:
         """`ids` may be a store's, with its marks."""
         seen = cls.nothing()
         for start in range(0, len(ids), _TOKENS_AT_ONCE):
@@ -71,16 +71,16 @@ class Seen:
         return seen
 
     @classmethod
-    def nothing(cls) -> "Seen":
+    def nothing(cls) -> Seen:
         return cls(np.zeros(0, np.uint64))
 
     @classmethod
-    def by(cls, folder: Path) -> "Seen":
+    def by(cls, folder: Path) -> Seen:
         """What the checkpoint in `folder` was fitted or trained on."""
         return cls.read(folder / SEEN) if (folder / SEEN).exists() else cls.nothing()
 
     @classmethod
-    def read(cls, file: Path) -> "Seen":
+    def read(cls, file: Path) -> Seen:
         try:
             with np.load(file) as stored:
                 if stored["format_version"] != FORMAT_VERSION:
@@ -90,7 +90,7 @@ class Seen:
             raise UserError(f"{file} is damaged ({one_line(error)}). Copy it again.") from None
 
     @classmethod
-    def in_any(cls, parts: Iterable["Seen"]) -> "Seen":
+    def in_any(cls, parts: Iterable[Seen]) -> Seen:
         seen = cls.nothing()
         for part in parts:
             seen |= part
@@ -106,7 +106,7 @@ class Seen:
             np.savez(stream, format_version=FORMAT_VERSION, marks=self.marks, bound=np.uint64(self.bound))
         pending.replace(file)
 
-    def __or__(self, other: "Seen") -> "Seen":
+    def __or__(self, other: Seen) -> Seen:
         # A stable sort merges two sorted runs in one pass, where `np.union1d` would start afresh.
         marks, bound = np.sort(np.concatenate([self.marks, other.marks]), kind="stable"), min(self.bound, other.bound)
         wanted = marks < np.uint64(bound)

@@ -44,7 +44,7 @@ class Corrupted:
             "decoder_input_ids": shifted.clamp(min=0),
         }
 
-    def to(self, device: torch.device) -> "Corrupted":
+    def to(self, device: torch.device) -> Corrupted:
         return replace(self, token_ids=self.token_ids.to(device), targets=self.targets.to(device))
 
 

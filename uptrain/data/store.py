@@ -43,7 +43,7 @@ def _uncomplemented(marked: Tokens) -> Tokens:
 def is_intact(folder: Path) -> bool:
     try:
         return file_digest(folder / "tokens.bin").hex() == TokenStore(folder).fingerprint
-    except (FileNotFoundError, ValueError, KeyError):
+    except FileNotFoundError, ValueError, KeyError:
         return False
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from uptrain.data.records import Chat, Document
 from uptrain.errors import UserError
 
 Tokens = NDArray[np.int32]
-Result = TypeVar("Result")
 
 HELD_OUT_TOKENS = 4096
 MIN_TOKENS = 20
@@ -95,7 +94,7 @@ def ignoring(ids: Tokens, which: NDArray[np.bool_]) -> Tokens:
     return (ids + IGNORED * which).astype(np.int32)
 
 
-def _each(
+def _each[Result](
     read: Callable[[Document, PreTrainedTokenizerBase], Result],
     documents: Iterable[Document],
     tokenizer: PreTrainedTokenizerBase,

@@ -28,7 +28,7 @@ class Predictions:
     bias: Tensor | None
 
     @classmethod
-    def of(cls, model: PreTrainedModel, batch: Batch, dtype: torch.dtype = torch.float32) -> "Predictions":
+    def of(cls, model: PreTrainedModel, batch: Batch, dtype: torch.dtype = torch.float32) -> Predictions:
         hidden = last_hidden_states(model, batch, dtype)
         head = model.get_output_embeddings()
         scale = (getattr(model.config, "logit_scale", None) or 1.0) / getattr(model.config, "logits_scaling", 1.0)

@@ -25,7 +25,7 @@ class Schedule:
     """In every few steps, so many sequences at a time are joined into a long one."""
 
     @classmethod
-    def of(cls, settings: TrainSettings, context: int, whole: int = 0) -> "Schedule":
+    def of(cls, settings: TrainSettings, context: int, whole: int = 0) -> Schedule:
         """`whole` is a length that a sequence should hold, such as a chat's.
 
         No default depends on the processes, so that a run can resume on any number of them.

@@ -27,7 +27,7 @@ class Passage:
     labels: Tensor
 
     @classmethod
-    def of(cls, ids: list[int], corruption: SpanCorruption | None) -> "Passage":
+    def of(cls, ids: list[int], corruption: SpanCorruption | None) -> Passage:
         if corruption:
             corrupted = corruption([ids])
             return cls(ids, corrupted.inputs, corrupted.labels)

@@ -21,7 +21,7 @@ _QUESTIONS_AT_ONCE = 2048
 
 def require_vllm(processes: int) -> None:
     if not find_spec("vllm"):
-        raise UserError("--backend vllm needs vLLM: `pip install 'lm-eval[vllm]'`.")
+        raise UserError("--backend vllm needs vLLM, which needs Python 3.14: `pip install 'lm-eval[vllm]'`.")
     if processes > 1:
         raise UserError("vLLM starts its own processes. With --backend vllm, use plain `uptrain eval`.")
 

@@ -23,12 +23,12 @@ class Family:
     """The norms of the queries and the keys, in those models of the family that have them."""
     slopes: str | None = None
     """ALiBi's, one for each query head, in those models of the family that have them."""
-    cross_attention: "Family | None" = None
+    cross_attention: Family | None = None
     norm_after_attention: bool = False
     interleaved_rope: bool = False
 
     @property
-    def attentions(self) -> "tuple[Family, ...]":
+    def attentions(self) -> tuple[Family, ...]:
         return (self, self.cross_attention) if self.cross_attention else (self,)
 
     @property

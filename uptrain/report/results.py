@@ -47,7 +47,7 @@ class Window(BaseModel):
     """Where in its text the window ends."""
 
     @staticmethod
-    def average(windows: "list[Window]") -> float:
+    def average(windows: list[Window]) -> float:
         return sum(each.tokens * each.mean for each in windows) / sum(each.tokens for each in windows)
 
 
@@ -92,7 +92,7 @@ class Score(BaseModel):
     windows: list[Window] = []
 
     @classmethod
-    def of(cls, answers: list[Answer], **method: Any) -> "Score":
+    def of(cls, answers: list[Answer], **method: Any) -> Score:
         value = sum(answer.correct for answer in answers) / len(answers)
         return cls(value=value, count=len(answers), answers=answers, **method)
 
@@ -154,7 +154,7 @@ class ModelResult(BaseModel):
         shares = {task: score.change.retention for task, score in self.scores.items() if score.change}
         return {task: share for task, share in shares.items() if share is not None}
 
-    def cache_share(self, first: "ModelResult") -> float:
+    def cache_share(self, first: ModelResult) -> float:
         """At the whole context. Results of release 0.1.0 know only one token's."""
         return (self.kv_bytes or self.kv_bytes_per_token) / (first.kv_bytes or first.kv_bytes_per_token)
 
@@ -184,7 +184,7 @@ class Results(BaseModel):
         return next((model for model in reversed(self.models[1:]) if not model.rounding), self.models[-1])
 
     @classmethod
-    def read(cls, folder: Path) -> "Results":
+    def read(cls, folder: Path) -> Results:
         return read_versioned(folder / RESULTS, cls)
 
     def __str__(self) -> str:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 import torch
@@ -25,8 +24,6 @@ from torch.nn.parallel import DistributedDataParallel
 from uptrain.errors import UserError
 from uptrain.runtime.hardware import best_device, free_memory
 from uptrain.runtime.roll_call import RollCall
-
-T = TypeVar("T")
 
 # The first process does some slow work alone, such as writing the result. The usual limit is ten minutes.
 _PATIENCE = timedelta(hours=2)
@@ -113,14 +110,14 @@ class Launch:
         if self.is_main:
             self.wait_for_all()
 
-    def from_main(self, value: T) -> T:
+    def from_main[T](self, value: T) -> T:
         """The first process's value, in every process."""
         box = [value]
         if self.processes > 1:
             distributed.broadcast_object_list(box)
         return box[0]
 
-    def from_each(self, value: T) -> list[T]:
+    def from_each[T](self, value: T) -> list[T]:
         values = [value] * self.processes
         if self.processes > 1:
             distributed.all_gather_object(values, value)

@@ -27,7 +27,7 @@ def warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def progress_bar(description: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]":
+def progress_bar(description: str, total: int, unit: str, done: int = 0) -> tqdm[Any]:
     """A bar with the rate and the time left. It redraws rarely when stderr is a log file."""
     return tqdm(
         desc=description,

@@ -34,7 +34,7 @@ def _whole_number(value: object, suffixes: dict[str, int]) -> object:
         number = Decimal(text if scale == 1 else text[:-1])
         if abs(number) <= LARGEST_COUNT / scale and (number * scale) % 1 == 0:
             return int(number * scale)
-    except (InvalidOperation, ArithmeticError):
+    except InvalidOperation, ArithmeticError:
         pass
     raise ValueError("expected a whole number up to 1e15, such as 4096, 500M or 2e9")
 

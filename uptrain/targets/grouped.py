@@ -48,7 +48,7 @@ class Grouped(Target):
         """Keys and values share nothing, and nor do the groups. These are rough figures, from SmolLM2-1.7B."""
         return 0.6 * 2 * self.groups * source.head_dim * (self.widen / self.groups) ** 0.25
 
-    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
+    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> Converter:
         from uptrain.targets.grouped_converter import GroupedConverter
 
         return GroupedConverter(raw, self, fits)

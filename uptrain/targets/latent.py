@@ -69,7 +69,7 @@ class Latent(Target):
     def worth(self, source: Size) -> float:
         return self.rank + self.rope_dim
 
-    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
+    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> Converter:
         from uptrain.targets.latent_converter import LatentConverter
 
         return LatentConverter(raw, self, server)

@@ -53,7 +53,7 @@ class Target(ABC):
         return server == "llama.cpp" and self.resized(source).attention_flops(1) > source.attention_flops(1)
 
     @abstractmethod
-    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
+    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> Converter:
         """Raises UserError if this source can't take this shape. Without `fits`, only its config is wanted."""
 
     def __str__(self) -> str:

@@ -81,7 +81,7 @@ class Windowed(Target):
         by_windows = (self.layers / max(0.5, len(source.windows) - self.layers)) ** 2 * whole / source.hidden
         return whole / (1 + by_heads + by_windows)
 
-    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> "Converter":
+    def converter(self, raw: dict[str, Any], server: Server, fits: bool) -> Converter:
         from uptrain.targets.windowed_converter import WindowedConverter
 
         return WindowedConverter(raw, self)

@@ -128,9 +128,8 @@ def _projected(matrix: Tensor, hidden: Tensor) -> Tensor:
 
 def _divergences(model: BlockwiseModel, text: _Text, rows: Tensor) -> Tensor:
     answers = text.answers.float()
-    weights = sum(
-        functional.normalize(each, p=1, dim=0) * n for each, n in ((1 - answers, 1), (answers, _WEIGHT_OF_ANSWERS))
-    )
+    on_prose, on_answers = (functional.normalize(each, p=1, dim=0) for each in (1 - answers, answers))
+    weights = on_prose + _WEIGHT_OF_ANSWERS * on_answers
     with model.fast_products():
         wanted = model.logits(text.states[-1, text.start_of_end :]).log_softmax(-1)
         found = (model.logits(row).log_softmax(-1) for row in rows)

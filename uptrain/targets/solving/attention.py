@@ -66,7 +66,7 @@ class Attention:
         totals = importance.diagonal(dim1=1, dim2=2).sum(-1)[:, None, None]
         return importance * totals.rsqrt() * totals.sum() / totals.sqrt().sum()
 
-    def with_rope_gain(self, gain: float) -> "Attention":
+    def with_rope_gain(self, gain: float) -> Attention:
         """Some RoPE types scale the rotating rows. With that folded into Q, they mix freely with still ones."""
         query = self.rows.scaled(self.matrices.query.unflatten(0, (self.heads, -1)), gain).flatten(0, 1)
         return replace(self, matrices=self.matrices._replace(query=query))

@@ -34,7 +34,7 @@ class Slots(NamedTuple):
     """Which of that pair's principal components over the heads."""
 
     @classmethod
-    def of(cls, lists: list[list[int]], beside: Tensor) -> "Slots":
+    def of(cls, lists: list[list[int]], beside: Tensor) -> Slots:
         return cls(*torch.tensor(lists, dtype=torch.long, device=beside.device))
 
 

@@ -31,7 +31,7 @@ class Rows:
     imaginary: Tensor
 
     @classmethod
-    def of(cls, pair_waves: Tensor, width: int, interleaved: bool = False) -> "Rows":
+    def of(cls, pair_waves: Tensor, width: int, interleaved: bool = False) -> Rows:
         """The pairs come first, side by side or as two halves."""
         numbers = torch.arange(len(pair_waves), device=pair_waves.device)
         real, imaginary = (2 * numbers, 2 * numbers + 1) if interleaved else (numbers, numbers + len(numbers))
