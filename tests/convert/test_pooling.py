@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests import tiny
+from tests import launches, tiny
 from uptrain.convert import convert
 from uptrain.settings import ConvertSettings
 
@@ -108,6 +108,11 @@ def test_side_files_arrive_unchanged_and_old_weights_and_secrets_do_not(source):
 def test_the_card_keeps_the_licence_through_each_stage(source):
     (source / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n# A model\n")
     assert 'license: "cc-by-nc-4.0"' in (run(run(source, 2).out, 1, "again").out / "README.md").read_text()
+
+
+def test_a_command_ends_with_its_own_last_line(source):
+    output = launches.finish(launches.start("-m", "uptrain", "convert", source, "--groups", 2, "--out", "out"))
+    assert "uptrain train --model out" in output.splitlines()[-1]
 
 
 def test_the_output_loads_without_uptrain(tmp_path):

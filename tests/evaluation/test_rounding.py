@@ -7,7 +7,6 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config, DynamicCache
 from tests import tiny
 from tests.conversions import grouped
 from tests.evaluation.test_length import granite_swa
-from uptrain.checkpoint.loading import cache_argument
 from uptrain.checkpoint.rounding import rounded, rounded_cache
 from uptrain.cli import main
 from uptrain.engine.attention import PACKED_ATTENTION, boundary_arguments
@@ -34,7 +33,7 @@ def by_gguf(values, kind):
 def first_layers_cache(model, kind):
     cache = DynamicCache(config=model.config)
     with rounded_cache(model, kind):
-        model(IDS, **{cache_argument(model): cache})
+        model(IDS, cache=cache)
     return cache.layers[0].keys, cache.layers[0].values
 
 
@@ -79,7 +78,7 @@ def test_one_pass_with_no_cache_equals_decoding_from_a_rounded_one(family):
     exact, cache = model(IDS).logits, DynamicCache(config=model.config)
     with rounded_cache(model, "fp8"):
         at_once = model(IDS, use_cache=False).logits
-        steps = [model(part, **{cache_argument(model): cache}).logits for part in IDS.split([22, 1, 1], dim=1)]
+        steps = [model(part, cache=cache).logits for part in IDS.split([22, 1, 1], dim=1)]
     torch.testing.assert_close(torch.cat(steps, dim=1), at_once, atol=1e-4, rtol=0)
     for layer in cache.layers:
         assert all(torch.equal(rounded(each, "fp8"), each.float()) for each in (layer.keys, layer.values))

@@ -1,7 +1,6 @@
 """Load a checked checkpoint through transformers, without running any code that came with it."""
 
 import codecs
-import inspect
 
 import torch
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -47,11 +46,6 @@ def load_model(
     if model.config.model_type == LATENT_TYPE:
         read_latents_in_place(model)
     return model if spread else model.to(device)
-
-
-def cache_argument(model: PreTrainedModel) -> str:
-    """transformers 5.27 renamed it, and warns about the old name."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:

@@ -15,7 +15,6 @@ from uptrain.errors import UserError
 from uptrain.settings.rounding import BLOCK, Rounding
 
 # What attention modules call their cache, by family and by the version of transformers.
-_CACHE_ARGUMENTS = ("cache", "layer_past", "past_key_values")
 _NARROWEST_ROTATION = 64
 
 
@@ -111,8 +110,8 @@ class _Rounder:
 
     def intercept(self, module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
         is_latent = bool(getattr(module, "kv_lora_rank", None))
-        names = [name for name in _CACHE_ARGUMENTS if name in options] or _CACHE_ARGUMENTS[:1]
-        return arguments, options | {names[0]: _Cache(partial(self._update, is_latent), options.get(names[0]))}
+        name = "layer_past" if "layer_past" in options and "cache" not in options else "cache"
+        return arguments, options | {name: _Cache(partial(self._update, is_latent), options.get(name))}
 
     def require_effect(self, *_: object) -> None:
         """Scores of an unrounded model must never pass for a rounded one's."""

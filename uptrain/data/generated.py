@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from uptrain.checkpoint.config import Geometry
-from uptrain.checkpoint.loading import cache_argument
 from uptrain.checkpoint.sizing import Size
 from uptrain.data.chats import ChatForm
 from uptrain.data.conversations import Conversation
@@ -142,11 +141,10 @@ def continued(
     """
     ids = torch.tensor([(opening + [-1] * length)[:length] for opening in openings], device=model.device)
     cache = Cache(layers=[_Preallocated(length, allocate) for _ in range(model.config.num_hidden_layers)])
-    cache_name = cache_argument(model)
     # Row by row, so that a text is the same however many are written at once.
     uniform = torch.from_numpy(random.random((len(openings), length)))
     for place in range(1, length):
-        logits = model(ids[:, place - 1, None], **{cache_name: cache}, use_cache=True).logits[:, -1, :vocabulary]
+        logits = model(ids[:, place - 1, None], cache=cache, use_cache=True).logits[:, -1, :vocabulary]
         drawn = sample(logits / temperature, uniform[:, place])
         is_free = ids[:, place] < 0
         ids[:, place] = drawn.where(is_free, ids[:, place])

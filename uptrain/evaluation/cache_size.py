@@ -20,7 +20,7 @@ def kv_values(model: PreTrainedModel, lengths: list[int]) -> list[int]:
     output = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, use_cache=True, return_dict_in_generate=True
     )
-    cache = getattr(output.past_key_values, "self_attention_cache", output.past_key_values)
+    cache = getattr(output.cache, "self_attention_cache", output.cache)
     used = [layer for layer in cache.layers if layer.keys is not None]
     widths = [(layer.keys.numel() + layer.values.numel()) // layer.keys.shape[-2] for layer in used]
     return [

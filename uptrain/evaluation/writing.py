@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
-from uptrain.checkpoint.loading import cache_argument
 from uptrain.evaluation.batching import by_batch_size
 
 
@@ -56,10 +55,10 @@ class Writer:
     def _after(self, start: tuple[int, ...], prompts: list[Prompt]) -> Iterator[Written]:
         """Each prompt continues a copy of the cache, so none sees another's question or answer."""
         model = self._model
-        cache, name = DynamicCache(config=model.config), cache_argument(model)
-        model(torch.tensor([start], device=model.device), **{name: cache}, use_cache=True, logits_to_keep=1)
+        cache = DynamicCache(config=model.config)
+        model(torch.tensor([start], device=model.device), cache=cache, use_cache=True, logits_to_keep=1)
         for prompt in prompts:
-            yield from self._written([prompt], **{name: deepcopy(cache)})
+            yield from self._written([prompt], cache=deepcopy(cache))
 
     def _written(self, prompts: list[Prompt], **cache: Any) -> list[Written]:
         model, longest = self._model, max(len(prompt.ids) for prompt in prompts)

@@ -13,7 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel, StaticCache, StaticLayer
 
 from uptrain.checkpoint.latent_attention import latent_attention, read_latents_in_place
-from uptrain.checkpoint.loading import cache_argument
 
 _GROUPED_DECODING, _LATENT_DECODING = "uptrain_grouped_decoding", "uptrain_latent_decoding"
 # Not cuDNN's, which makes a new plan for each length, and so at every step.
@@ -28,7 +27,7 @@ class Decoder:
         self.model = model
         self._attention = _LATENT_DECODING if read_latents_in_place(model) else _GROUPED_DECODING
         self.cache = StaticCache(config=model.config, max_cache_len=context)
-        prefilled = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
+        prefilled = model(prompt, use_cache=True, logits_to_keep=1).cache
         self.cache.layers = [
             _Ring(layer.max_cache_len, real.keys, real.values, context - steps)
             for layer, real in zip(self.cache.layers, prefilled.layers, strict=True)
@@ -44,9 +43,8 @@ class Decoder:
         config, usual = self.model.config, self.model.config._attn_implementation
         config._attn_implementation = self._attention
         try:
-            cache = {cache_argument(self.model): self.cache}
             with sdpa_kernel(_KERNELS):
-                return self.model(token_ids, **cache, use_cache=True).logits[:, -1]
+                return self.model(token_ids, cache=self.cache, use_cache=True).logits[:, -1]
         finally:
             config._attn_implementation = usual
 
