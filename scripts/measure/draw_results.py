@@ -29,6 +29,7 @@ ROWS = {
         "--latent 512 --rope-dim 64 --server vllm": "14%",
         "--latent 512 --rope-dim 64 --server vllm, then 16k tokens": "14%",
         "--latent 512 --rope-dim 64 --server vllm, then 64k tokens": "14%",
+        "--cache 12.5% --context 8k": "12.5%",
     },
     "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
     "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
