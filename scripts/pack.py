@@ -35,9 +35,11 @@ def with_requirements(names: list[str]) -> dict[str, str]:
 
 def copy_checkout(copy: Path) -> None:
     """PyTorch's images trail Python's releases, so annotations are put off, and `except A, B` gets its brackets."""
-    for name in subprocess.check_output(["git", "ls-files", ":!eval/results"], cwd=ROOT, text=True).splitlines():
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, copy / name)
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", ":!eval/results"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
     for file in copy.rglob("*.py"):
         tree = ast.parse(file.read_bytes())
         tree.body.insert(bool(ast.get_docstring(tree)), ast.parse("from __future__ import annotations").body[0])

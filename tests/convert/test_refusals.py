@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 
 import pytest
 import torch
@@ -141,3 +143,19 @@ def test_a_checkpoints_own_code_never_runs(source, corpus, tmp_path):
     assert main(["convert", str(source), "--groups", "2", "--out", "out"]) == 0
     assert main(["train", "--model", "out", "--data", str(corpus), "--tokens", "512", "--out", "trained"]) == 0
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("role", ["model", "calibration"])
+def test_a_path_that_may_not_be_read_is_not_taken_for_a_hub_name(role, source, corpus, monkeypatch, capsys):
+    """File modes don't stop root, which CI may be."""
+    real = os.stat
+
+    def stat(path, **options):
+        if str(path) == "private/thing":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    model, text = ({"model": str(source), "calibration": str(corpus)} | {role: "private/thing"}).values()
+    assert main(["convert", model, "--groups", "2", "--calibration", text, "--out", "out"]) == 1
+    assert "no permission to read private/thing" in capsys.readouterr().err

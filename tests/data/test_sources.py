@@ -77,6 +77,7 @@ def test_folders_and_globs_take_documents_from_every_file_in_turn(data, tmp_path
         ("a.txt", b" \n", "is empty"),
         ("a.txt", "tea\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.jsonl", b'{"text": ' + b"[" * 10**6, "nesting too deep"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "x": %b%b}]}' % (b"[" * 2000, b"]" * 2000), "line 1: the nesting"),
         ("a.csv", b"text,text\na,b", 'two columns are called "text"'),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
         ("a.jsonl", b'{"id": "1", "story": "a"}', 'line 1: each record needs one "text" field, but it has id, story'),

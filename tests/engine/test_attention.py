@@ -50,6 +50,7 @@ def flash(query, key, value, boundaries, longest, causal, scale, left, right):
 @pytest.fixture(autouse=True)
 def flash_operators():
     def forward(q, k, v, boundaries, _, longest, __, dropout, causal, debug, *, scale, **window):
+        assert not torch.backends.cuda.cudnn_sdp_enabled(), "An H100 would take cuDNN's kernel."
         output = flash(q, k, v, boundaries, longest, causal, scale, *window.values())
         return output, torch.zeros(q.shape[1], len(q)), *(torch.zeros(2) for _ in range(3))
 

@@ -10,7 +10,7 @@ from uptrain.checkpoint.hub import Repository
 from uptrain.checkpoint.manifest import MANIFEST
 from uptrain.checkpoint.weight_index import PICKLED_WEIGHTS, WEIGHTS, weight_files
 from uptrain.errors import UserError
-from uptrain.runtime.folders import read_json_object
+from uptrain.runtime.folders import read_json_object, require_permission
 from uptrain.runtime.progress import log
 
 METRICS, SEEN = "uptrain-metrics.jsonl", "uptrain-seen.npz"
@@ -97,7 +97,7 @@ class Location:
 
 def locate(name: str, revision: str | None = None) -> Location:
     """Find a model. From the hub only its config and uptrain.json are fetched, so that mistakes show early."""
-    path = Path(name).expanduser()
+    path = require_permission(Path(name).expanduser())
     if path.is_dir():
         return _with_config(Location(str(path.resolve()), path.resolve()))
     if path.exists():

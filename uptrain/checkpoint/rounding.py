@@ -14,7 +14,6 @@ from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
 from uptrain.settings.rounding import BLOCK, Rounding
 
-# What attention modules call their cache, by family and by the version of transformers.
 _NARROWEST_ROTATION = 64
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 import fsspec
+import pyarrow
 from fsspec.utils import infer_compression
 
 from uptrain.data.faults import OnFault, refuse
@@ -22,8 +23,11 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 def opened(file: Path) -> Iterator[IO[bytes]]:
     try:
         compression = infer_compression(file.name.lower())
-        # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
-        with fsspec.filesystem("file").open(file, "rb", compression=compression) as stream:
+        if compression == "zstd":  # Where Python was built without zstd, fsspec takes a cut file for a shorter one.
+            source = pyarrow.input_stream(file, compression)
+        else:  # Through the file system object, because fsspec.open would read brackets in a name as a pattern.
+            source = fsspec.filesystem("file").open(file, "rb", compression=compression)
+        with source as stream:
             yield stream
     except UserError:
         raise

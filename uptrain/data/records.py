@@ -12,7 +12,6 @@ from uptrain.data.faults import OnFault, refuse
 from uptrain.errors import UserError
 
 Record = dict[str, Any]
-"""Where a record is in words, the record, and anything else."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,10 @@ def documents_of(
 
 
 def judged[Placed: tuple[Any, ...]](records: Iterable[Placed], wanted: str | None) -> Iterator[Placed]:
-    """The same records, once the first few have shown that the field to be read is the right one."""
+    """The same records, once the first few have shown that the field to be read is the right one.
+
+    Each item has where a record is in words, the record, and anything else.
+    """
     records = iter(records)
     first = list(islice(records, _RECORDS_JUDGED))
     if not wanted and (plain := [(each[0], each[1]) for each in first if len(_candidates(each[1], None)) == 1]):
@@ -81,7 +83,9 @@ def document_in(record: Record, wanted: str | None, where: str, on_fault: OnFaul
         return [_document_of(record, wanted, where)]
     except UserError as fault:
         on_fault(fault, "a record")
-        return []
+    except RecursionError:
+        on_fault(UserError(f"{where}: the nesting is too deep."), "a record")
+    return []
 
 
 def _require_no_longer_field(records: list[tuple[str, Record]]) -> None:

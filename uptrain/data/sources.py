@@ -15,7 +15,7 @@ from uptrain.data.reading import Reading
 from uptrain.data.records import Document
 from uptrain.data.shards import Interleaved, Place
 from uptrain.errors import UserError
-from uptrain.runtime.folders import LOCK
+from uptrain.runtime.folders import LOCK, require_permission
 from uptrain.runtime.progress import warn_once
 
 _OPEN_FILES = 32
@@ -63,7 +63,7 @@ def is_local(data: str) -> bool:
 
 def local_files(data: str) -> list[Path]:
     """The files that DATA names; none if it names a hub dataset."""
-    path = Path(data).expanduser()
+    path = require_permission(Path(data).expanduser())
     if path.is_file():
         if not format_of(path):
             raise UserError(f"The format of {data} is unknown. Use {KNOWN_SUFFIXES}, compressed or not.")

@@ -121,7 +121,8 @@ def _in_one_call(
             *arguments, softmax_scale=scale, causal=True, window_size=reach
         )
     else:
-        output = varlen_attn(*arguments, scale=scale, window_size=reach, **_GROUPED)
+        with sdpa_kernel(_BACKENDS):
+            output = varlen_attn(*arguments, scale=scale, window_size=reach, **_GROUPED)
     return output[..., : heads[2].shape[-1]]
 
 

@@ -123,3 +123,14 @@ def staged(destination: Path, scratch: Path) -> Iterator[Path]:
         staging.rename(destination.resolve())  # Fails, rather than overwrites, if files have appeared there.
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def require_permission(path: Path) -> Path:
+    """pathlib takes a path that may not be looked at for a missing one, whose name would then go to the hub."""
+    try:
+        path.stat()
+    except PermissionError:
+        raise UserError(f"There is no permission to read {path}.") from None
+    except OSError, ValueError:
+        pass
+    return path
