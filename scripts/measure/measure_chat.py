@@ -17,7 +17,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out:
         run_uptrain("eval", arguments.original, *arguments.conversions, "--tasks", "chat", "--out", out)
         answers = {
-            model.label: [each.model_dump(include={"asked", "response", "fault"}) for each in score.answers]
+            Path(model.label).name: [each.model_dump(include={"asked", "response", "fault"}) for each in score.answers]
             for model in Results.read(Path(out)).models
             for score in model.scores.values()
         }

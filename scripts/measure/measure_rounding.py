@@ -21,7 +21,7 @@ def main() -> None:
         models = arguments.original, *arguments.conversions
         run_uptrain("eval", *models, *OPTIONS, "--data-dir", arguments.data_dir, "--out", out)
         rows = {
-            model.label: {"kv_bytes_per_token": model.kv_bytes_per_token}
+            Path(model.label).name: {"kv_bytes_per_token": model.kv_bytes_per_token}
             | {task: round(score.value, 4) for task, score in model.scores.items()}
             for model in Results.read(Path(out)).models
         }
