@@ -30,14 +30,15 @@ ROWS = {
         "--latent 512 --rope-dim 64 --server vllm, then 16k tokens": "14%",
         "--latent 512 --rope-dim 64 --server vllm, then 64k tokens": "14%",
         "--cache 12.5% --context 8k": "12.5%",
+        "--groups 8 --method mean": "25%",
     },
-    "SmolLM2-1.7B-Instruct": {"--cache 25%": "25%"},
+    "SmolLM2-1.7B-Instruct": {"": "100%", "--cache 25%": "25%", "--groups 8 --method mean": "25%"},
     "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
     "pythia-160m": {"--groups 4": "33%", "--groups 4 --widen 4": "33%"},
     "pythia-70m": {"--groups 2": "25%"},
 }
 COLUMNS = {
-    "WikiText-2": ("wikitext", ".2f"),
+    "WikiText-2": ("wikitext", ",.2f"),
     "Web at 4,096": ("long_web", ".1f"),
     "Recall, of 20": ("recalled_of_20", "d"),
     "GSM8K loss": ("gsm8k_loss", ".3f"),
