@@ -1,6 +1,9 @@
 """Loading by name: from a local stand-in for the hub and its mirrors, and a real checkpoint from the hub."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -248,3 +251,11 @@ def test_a_hub_name_can_carry_a_revision():
     assert locate(f"{PYTHIA}@{latest.revision}") == locate(f"{PYTHIA}@main") == latest
     with pytest.raises(UserError, match=PYTHIA):
         locate(f"{PYTHIA}@no-such-branch")
+
+
+def test_a_timeout_of_decades_still_lets_a_file_be_fetched(hub, source, tmp_path):
+    hub.publish(NAME, source)
+    program = f"from uptrain.checkpoint.hub import Repository; print(Repository('{NAME}', None).fetch('NOTICE'))"
+    settings = local_hub.environment(hub, tmp_path / "hub-home") | {"HF_HUB_ETAG_TIMEOUT": str(10**9)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings, text=True)
+    assert Path(printed.strip()).read_text() == "This is NOTICE."

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from uptrain.report.results import ModelResult, Results
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "eval/results"
@@ -75,6 +78,13 @@ def run_uptrain(*arguments: str | Path, stdout: Path | None = None) -> Usage:
         if process.wait():
             sys.exit(process.returncode)
     return usage
+
+
+def evaluated(*arguments: str | Path) -> dict[str, ModelResult]:
+    """What `uptrain eval` finds, by the last part of each model's name."""
+    with tempfile.TemporaryDirectory() as out:
+        run_uptrain("eval", *arguments, "--out", out)
+        return {Path(model.label).name: model for model in Results.read(Path(out)).models}
 
 
 def record(name: str, key: str, figures: dict[str, Any]) -> None:

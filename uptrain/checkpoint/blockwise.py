@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from uptrain.checkpoint.attention import PADDED_ATTENTION
@@ -17,6 +18,8 @@ from uptrain.families import BLOCKS
 from uptrain.runtime.hardware import bfloat16_products, free_memory, inference_dtype
 
 _RESIDENT_BYTES_ON_CPU = 2**30
+# So few stay in a core's cache. A whole matrix at once is two to four times slower for a few dozen tokens.
+_WEIGHTS_WIDENED_AT_ONCE = 2**18
 
 
 def fits_easily(size: int, device: torch.device) -> bool:
@@ -35,6 +38,13 @@ class StandIn(nn.Module):
 def _copy_to(destination: Tensor, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
     destination.copy_(hidden[0])
     return hidden
+
+
+def _widened_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    """A linear layer in the inputs' precision, whose weight is never held whole in that precision."""
+    parts = weight.split(max(1, _WEIGHTS_WIDENED_AT_ONCE // weight.shape[1]))
+    outputs = torch.cat([functional.linear(inputs, part.to(inputs.dtype)) for part in parts], dim=-1)
+    return outputs if bias is None else outputs + bias
 
 
 class BlockwiseModel:
@@ -61,7 +71,7 @@ class BlockwiseModel:
     def block(
         self,
         layer: int,
-        dtype_of: Callable[[str], torch.dtype] = lambda name: torch.float32,
+        dtype_of: Callable[[str], torch.dtype | None] = lambda name: torch.float32,
     ) -> nn.Module:
         with init_empty_weights(include_buffers=False):
             block = self._block_type(self.config, layer)
@@ -103,7 +113,8 @@ class BlockwiseModel:
         """The complete model, which reads each block when it is called, and runs it within `around`."""
 
         def run(layer: int, *arguments: Any, **options: Any) -> Tensor:
-            block = self._block_in(dtype, layer)
+            widens = self.device.type == "cpu" and dtype == torch.float32 != self.checkpoint.dtype
+            block = self._widening_block(layer) if widens else self._block_in(dtype, layer)
             with around(block):
                 return block(*arguments, **options)
 
@@ -111,6 +122,17 @@ class BlockwiseModel:
 
     def _block_in(self, dtype: torch.dtype, layer: int) -> nn.Module:
         return self.block(layer, dtype_of=lambda name: torch.float32 if "norm" in name else dtype)
+
+    def _widening_block(self, layer: int) -> nn.Module:
+        """It computes in float32, but its linear layers keep their weights as they are stored."""
+        block = self.block(layer, dtype_of=lambda name: None)
+        for module in block.modules():
+            if type(module) is nn.Linear:
+                module.forward = partial(_widened_product, module.weight, module.bias)  # type: ignore[method-assign]
+            else:
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.float()
+        return block
 
     @contextmanager
     def _running(self, dtype: torch.dtype, block: Callable[[int], nn.Module]) -> Iterator[PreTrainedModel]:

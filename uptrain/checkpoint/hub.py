@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -20,6 +20,8 @@ from uptrain.errors import UserError, one_line
 from uptrain.runtime.progress import log
 
 _DOWNLOADS_AT_ONCE = 8  # As in huggingface_hub's snapshot_download, which can't work without a listing.
+# A huge HF_HUB_ETAG_TIMEOUT means "keep waiting", but httpx2 2.19 fails every request if it is over 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 60 * 60)
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ class _Rounder:
 
     def intercept(self, module: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
         is_latent = bool(getattr(module, "kv_lora_rank", None))
-        name = "layer_past" if "layer_past" in options and "cache" not in options else "cache"
+        name = "layer_past" if "layer_past" in options else "cache"
         return arguments, options | {name: _Cache(partial(self._update, is_latent), options.get(name))}
 
     def require_effect(self, *_: object) -> None:

@@ -1,7 +1,6 @@
 """Turn a DATA argument into a stream of documents."""
 
 import glob
-import os
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -58,7 +57,8 @@ def pinned(data: str) -> str | None:
 def is_local(data: str) -> bool:
     """Whether anything is at DATA, as a path or as a glob."""
     place, _ = with_field(data)
-    return _exists(place) or any(glob.iglob(str(Path(place).expanduser()), recursive=True))  # noqa: PTH207
+    path = Path(place).expanduser()
+    return path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
 
 
 def local_files(data: str) -> list[Path]:
@@ -95,11 +95,7 @@ def local_files(data: str) -> list[Path]:
 def with_field(data: str) -> tuple[str, str | None]:
     """Split DATA#FIELD, unless the sign is part of a path."""
     match = re.fullmatch(r"(.+)#([\w -]+)", data)
-    return (match[1], match[2]) if match and not _exists(data) else (data, None)
-
-
-def _exists(path: str) -> bool:
-    return os.path.exists(Path(path).expanduser())  # noqa: PTH110 (Path.exists raises for a name that is too long)
+    return (match[1], match[2]) if match and not Path(data).expanduser().exists() else (data, None)
 
 
 def _may_be_data(file: Path, root: Path) -> bool:

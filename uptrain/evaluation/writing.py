@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
@@ -60,7 +60,7 @@ class Writer:
         for prompt in prompts:
             yield from self._written([prompt], cache=deepcopy(cache))
 
-    def _written(self, prompts: list[Prompt], **cache: Any) -> list[Written]:
+    def _written(self, prompts: list[Prompt], cache: DynamicCache | None = None) -> list[Written]:
         model, longest = self._model, max(len(prompt.ids) for prompt in prompts)
         rows = torch.tensor([[-1] * (longest - len(each.ids)) + each.ids for each in prompts], device=model.device)
         output = model.generate(
@@ -76,7 +76,7 @@ class Writer:
             num_beams=1,
             repetition_penalty=1.0,
             no_repeat_ngram_size=0,
-            **cache,
+            cache=cache,
         )
         answers = output[:, 1 if model.config.is_encoder_decoder else longest :].tolist()
         return [self._until_a_stop(ids[: each.answer_tokens]) for ids, each in zip(answers, prompts, strict=True)]
