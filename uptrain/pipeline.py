@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from uptrain import convert, evaluation, training
-from uptrain.checkpoint.config import context_of, parse_config
+from uptrain.checkpoint.config import parse_config
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest, read_versioned
@@ -157,8 +157,8 @@ def _checked_stages(
         ):
             for kind in kinds:
                 require_roundable(name, Size.of(config), converter.source.is_encoder_decoder, kind)
-        if (comparison.context or 0) > (context := min(converter.context, context_of(converter.source))):
-            raise UserError(f"eval's --context is more than the models' context of {context} tokens.")
+        if (comparison.context or 0) > converter.context:
+            raise UserError(f"eval's --context is more than the models' context of {converter.context} tokens.")
     assert conversion.out
     return [
         _Stage(

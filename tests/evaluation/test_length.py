@@ -120,6 +120,26 @@ def test_the_reach_is_that_of_a_stretched_context(tmp_path):
     assert context_of(parse_config(cut)) == Size.of(cut).context == 32
 
 
+def test_under_linear_scaling_the_reach_is_what_the_conversion_was_made_for(windowed, tmp_path):
+    rope = {"rope_type": "linear", "rope_theta": 100.0, "factor": 8.0}
+    source = tiny.save(tiny.model(max_position_embeddings=64, rope_parameters=rope), tmp_path / "source")
+    settings = EvalSettings(models=[source, windowed], out="o")
+    subjects = [Subject(open_checkpoint(locate(str(each))), settings, Launch(CPU)) for each in (source, windowed)]
+    assert reach_of(subjects, None) == Reach(context=MADE_FOR, longest=MADE_FOR)
+    assert [reach_of(subjects[:1], asked).longest for asked in (None, 512)] == [64, 512]
+
+
+def test_a_model_writes_enough_for_a_long_text_and_no_more_windows_are_scored(windowed, monkeypatch):
+    monkeypatch.setattr("uptrain.evaluation.perplexity.WINDOW", 32)
+    options = {"models": [windowed], "text": "self", "windows": 2}
+    short, both = (
+        evaluate(EvalSettings(tasks=tasks, out=f"eval{len(tasks)}", **options)).models[0].scores
+        for tasks in ("perplexity", "perplexity,long_perplexity")
+    )
+    assert both["long_perplexity"].windows[-1].position == MADE_FOR
+    assert both["perplexity"].count == short["perplexity"].count
+
+
 def test_recall_goes_out_to_the_reach_unless_its_lengths_are_named():
     usual, named = (EvalSettings(models=["m"], out="o", **options) for options in ({}, {"suite": "quick"}))
     assert usual.recall_lengths_up_to(32_768) == [256, 1024, 4096, 16_384, 32_768]

@@ -15,6 +15,7 @@ from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.checkpoint.reader import open_checkpoint
 from uptrain.checkpoint.servers import layers_added_by_vllm
+from uptrain.cli import main
 from uptrain.convert.fit import statistics, trials
 from uptrain.convert.fit.effort import Plan
 from uptrain.convert.fit.job import METHOD
@@ -139,6 +140,26 @@ def test_each_source_is_exact_within_a_window_as_long_as_its_context(family, opt
     model, window = tiny.model(family, **options), 24 if family == "mistral" else 64
     out = shaped(tiny.save(model, tmp_path / "source"), "out", window=window, calibration=corpus)
     torch.testing.assert_close(tiny.logits(out, 24), tiny.logits(model, 24), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("rope", "options", "note"),
+    [
+        ({}, {"window": 32, "context": 32}, "the window covers the context, so the output takes only 32 tokens"),
+        (tiny.SCALED_ROPE["linear"], {"window": 32}, "the fit allows for 128 tokens"),
+    ],
+)
+def test_a_context_other_than_the_sources_is_explained(rope, options, note, corpus, tmp_path, caplog):
+    source = tiny.save(tiny.model(rope_parameters={"rope_theta": 100.0} | rope), tmp_path / "source")
+    shaped(source, "out", calibration=corpus, **options)
+    assert note in caplog.text and "own sliding window" not in caplog.text
+
+
+def test_after_training_the_suggested_check_reaches_beyond_the_window(source, corpus, capsys):
+    fitted = shaped(source, "fitted", window=24, calibration=corpus)
+    options = ["--model", fitted, "--data", corpus, "--tokens", 128, "--batch-tokens", 64, "--out", "trained"]
+    assert main(["train", *map(str, options)]) == 0
+    assert "perplexity,kl,long_perplexity,recall" in capsys.readouterr().out
 
 
 def test_head_norms_are_replaced_and_their_cost_is_reported(corpus, tmp_path):

@@ -61,6 +61,12 @@ def context_of(config: PreTrainedConfig) -> int:
     return stretched(next(filter(None, named), _USUAL_CONTEXT), lambda key: getattr(config, key, None))
 
 
+def longest_context_of(config: PreTrainedConfig) -> int:
+    """Under linear scaling the config's figure may be from before it or after, so room is left for either."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(context_of(config) * (rope["factor"] if rope.get("rope_type") == "linear" else 1))
+
+
 def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 

@@ -51,7 +51,8 @@ class TextScorer:
         self.text_name += ", under span corruption" if corruption else ""
         rows = self.first.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
         opening = opening_ids(self.first.tokenizer)
-        windows = (Passage.of(window, corruption) for ids in rows for window in _windows(ids, length, opening))
+        first_rows = rows[: settings.windows]  # Any more were written for the long texts.
+        windows = (Passage.of(window, corruption) for ids in first_rows for window in _windows(ids, length, opening))
         self.windows = list(islice(windows, settings.windows if len(texts) == 1 else None))
         if not self.windows:
             raise UserError("The text for perplexity has fewer than two tokens. Give a longer --text.")
@@ -150,7 +151,7 @@ def _texts(settings: EvalSettings, subjects: list[Subject], length: int, tokens:
     if settings.text is None:
         return [wikitext(settings.data_dir)[:characters]], "the WikiText-2 test set"
     if settings.text == SELF:
-        size = (settings.windows * length, length, settings.seed)
+        size = (tokens, length, settings.seed)
         return first.remembered(
             partial(_written_by, first, *size), "text", size
         ), "fresh text written by the first model"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from uptrain.checkpoint.config import context_of, has_sinks
+from uptrain.checkpoint.config import context_of, has_sinks, longest_context_of
 from uptrain.errors import UserError
 from uptrain.evaluation.perplexity import MOST_TOKENS_SCORED, WINDOW
 from uptrain.evaluation.subject import Subject
@@ -18,11 +18,11 @@ _ACTIVATIONS = 24
 
 def reach_of(subjects: list[Subject], asked: int | None) -> Reach:
     """A context that the user asked for is tested however long that takes."""
-    own = min(context_of(subject.checkpoint.config) for subject in subjects)
-    if asked and asked > own:
-        raise UserError(f"--context {asked} is more than the models' context of {own} tokens.")
+    own, most = (min(of(subject.checkpoint.config) for subject in subjects) for of in (context_of, longest_context_of))
+    if asked and asked > most:
+        raise UserError(f"--context {asked} is more than the models' context of {most} tokens.")
     made_for = [stage.settings.get("context") or own for subject in subjects if (stage := subject.conversion)]
-    context = asked or min(own, max(made_for, default=own))
+    context = asked or min(most, max(made_for, default=own))
     limits = {
         "max_model_len": min(context, *(subject.max_length for subject in subjects)),
         "memory": longest_in_memory(subjects, context),

@@ -10,7 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from transformers import PreTrainedModel
 
-from uptrain.checkpoint.config import context_of
+from uptrain.checkpoint.config import longest_context_of
 from uptrain.checkpoint.loading import load_model, load_tokenizer
 from uptrain.checkpoint.manifest import Stage, library_versions, read_manifest
 from uptrain.checkpoint.reader import Checkpoint
@@ -49,7 +49,7 @@ class Subject(LM):
             require_roundable(checkpoint.location.name, self.size, checkpoint.config.is_encoder_decoder, rounding)
         self.weight_bytes = checkpoint.parameters * self.dtype.itemsize
         self.gpus = gpus_for(checkpoint.location.name, self.weight_bytes, settings, launch)
-        context = context_of(checkpoint.config)
+        context = longest_context_of(checkpoint.config)
         self.max_length: int = min(context, settings.vllm_args.get("max_model_len", context))
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uptrain.checkpoint.config import Geometry, context_of, parse_config, skeleton
+from uptrain.checkpoint.config import Geometry, longest_context_of, parse_config, skeleton
 from uptrain.checkpoint.servers import has_two_rope_regimes
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import LazyTensors, RawConfig
@@ -81,9 +81,7 @@ class Converter(ABC):
     @cached_property
     def context(self) -> int:
         """The longest distance at which the result can attend."""
-        rope = getattr(self.source, "rope_parameters", None) or {}
-        # Under linear scaling the config's figure may be from before it or after, so room is left for either.
-        return int(context_of(self.source) * (rope["factor"] if rope.get("rope_type") == "linear" else 1))
+        return longest_context_of(self.source)
 
     @cached_property
     def frequencies(self) -> Tensor:

@@ -67,11 +67,13 @@ class Training:
     """What to compare it with: its teacher, or else the model that it started from."""
     text: str
     """Some of its data, which is sure to be at hand where the test sets may not be."""
+    has_windows: bool = False
 
     def __str__(self) -> str:
         stage = self.manifest.stages[-1]
         before, after = (stage.results["held_out_perplexity"][when] for when in ("before", "after"))
-        options = ("--tasks", "perplexity,kl", "--text", self.text, "--out", unused_beside(self.out, "eval"))
+        tasks = "perplexity,kl" + ",long_perplexity,recall" * self.has_windows  # Short texts stay inside a window.
+        options = ("--tasks", tasks, "--text", self.text, "--out", unused_beside(self.out, "eval"))
         command = command_line("eval", self.baseline, self.out, *options)
         weights = f"--weights {stage.settings['weights']}"
         worse = f" It got worse: train again with more --tokens, or {weights} at a lower --learning-rate." * (
@@ -120,7 +122,7 @@ def train(settings: TrainSettings, checked: bool = False) -> Training | None:
         return None
     baseline = (job.source or job.student).location
     name = f"{baseline.name}@{baseline.revision}" if baseline.revision else baseline.name
-    return Training(settings.out, manifest, name, job.mixture.sources[0])
+    return Training(settings.out, manifest, name, job.mixture.sources[0], has_sinks(job.student.config))
 
 
 def is_finished(settings: TrainSettings) -> bool:
