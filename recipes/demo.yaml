@@ -7,7 +7,8 @@ convert:
   effort: quick
 train:
   data: self
-  tokens: 20k
+  tokens: 6k
+  seq_len: 256
 eval:
   tasks: perplexity,recall
   text: self

@@ -74,7 +74,7 @@ def test_a_folder_that_the_run_did_not_write_is_left_alone(run, tmp_path, capsys
 
 @tiny.needs_sandbox
 def test_the_demo_recipe_runs_with_the_benchmarks(source, data_dir, tmp_path):
-    flags = f"--tokens 1k --tasks perplexity,mmlu,gsm8k,humaneval --data-dir {data_dir} --limit 1"
+    flags = f"--tokens 1k --seq-len 32 --tasks perplexity,mmlu,gsm8k,humaneval --data-dir {data_dir} --limit 1"
     assert main(["run", "demo", "--model", str(source), *flags.split()]) == 0
     assert [len(model.scores) for model in Results.read(tmp_path / "runs/demo/eval").models] == [4, 4, 4]
 

@@ -30,6 +30,7 @@ ROWS = {
         "--latent 512 --rope-dim 64 --server vllm, then 16k tokens": "14%",
         "--latent 512 --rope-dim 64 --server vllm, then 64k tokens": "14%",
         "--cache 12.5% --context 8k": "12.5%",
+        "--groups 16 --method mean": "50%",
         "--groups 8 --method mean": "25%",
     },
     "SmolLM2-1.7B-Instruct": {"": "100%", "--cache 25%": "25%", "--groups 8 --method mean": "25%"},

@@ -18,7 +18,7 @@ from uptrain.families import BLOCKS
 from uptrain.runtime.hardware import bfloat16_products, free_memory, inference_dtype
 
 _RESIDENT_BYTES_ON_CPU = 2**30
-# So few stay in a core's cache. A whole matrix at once is two to four times slower for a few dozen tokens.
+# So few stay in a core's cache. With whole matrices, SmolLM2-1.7B takes a third longer over 64 tokens.
 _WEIGHTS_WIDENED_AT_ONCE = 2**18
 
 
