@@ -255,7 +255,8 @@ def test_a_hub_name_can_carry_a_revision():
 
 def test_a_timeout_of_decades_still_lets_a_file_be_fetched(hub, source, tmp_path):
     hub.publish(NAME, source)
-    program = f"from uptrain.checkpoint.hub import Repository; print(Repository('{NAME}', None).fetch('NOTICE'))"
+    program = f"from uptrain.checkpoint.hub import Repository; hub = Repository('{NAME}', None)"
+    program += "; assert hub.serves('NOTICE'); print(hub.fetch('NOTICE'))"
     settings = local_hub.environment(hub, tmp_path / "hub-home") | {"HF_HUB_ETAG_TIMEOUT": str(10**9)}
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings, text=True)
     assert Path(printed.strip()).read_text() == "This is NOTICE."

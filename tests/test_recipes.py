@@ -46,7 +46,8 @@ def test_every_shipped_recipe_is_valid_and_runs_on_a_tiny_model(name, hub, corpu
     source = tiny.save(tiny.t5() if name.startswith("t5") else tiny.model(), tmp_path / "source")
     windows = {"window": 64, "windowed_layers": 1, "context": 64} if conversion.window else {}
     scoring = {"tasks": "kl", "text": corpus, "windows": 2, "round_first": [], "round_others": []}
-    results = run(load_recipe(name), model=source, groups=2, **windows, tokens=1024, **scoring)
+    length = {"seq_len": 32} if uptraining.seq_len else {}
+    results = run(load_recipe(name), model=source, groups=2, **windows, tokens=1024, **length, **scoring)
     assert [model.kv_bytes_per_token for model in results.models] == [512, 256, 256]
 
 

@@ -34,7 +34,8 @@ class Repository:
     def serves(self, file: str) -> bool:
         """Whether the hub would supply it now. This asks once, where a download retries for half a minute."""
         try:
-            get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision))
+            url = hf_hub_url(self.name, file, revision=self.revision)
+            get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # Its default predates the cap above.
         except Exception as error:
             # A hub that only throttles is there, and a download waits as long as it asks.
             return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.TOO_MANY_REQUESTS
