@@ -111,10 +111,11 @@ class BlockwiseModel:
         self, dtype: torch.dtype, around: Callable[[nn.Module], AbstractContextManager[Any]]
     ) -> AbstractContextManager[PreTrainedModel]:
         """The complete model, which reads each block when it is called, and runs it within `around`."""
+        widens = self.device.type == "cpu" and dtype == torch.float32 != self.checkpoint.dtype
+        read = self._widening_block if widens else partial(self._block_in, dtype)
 
         def run(layer: int, *arguments: Any, **options: Any) -> Tensor:
-            widens = self.device.type == "cpu" and dtype == torch.float32 != self.checkpoint.dtype
-            block = self._widening_block(layer) if widens else self._block_in(dtype, layer)
+            block = read(layer)
             with around(block):
                 return block(*arguments, **options)
 

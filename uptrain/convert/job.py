@@ -194,20 +194,8 @@ def _announce(
     suit_queries, suit_both = (tensor_parallel_sizes(after.heads, kv) for kv in (after.heads, after.kv_heads))
     if sizes := [size for size in suit_queries if size not in suit_both]:
         log.warning("Note: %d KV heads can't be split over %s GPUs.", after.kv_heads, " or ".join(map(str, sizes)))
-    if converter.context < (before.context or 0) and converter.context != settings.window:
-        log.warning(
-            "Note: the source's own sliding window is not kept, so the context is only that window: %d tokens.",
-            converter.context,
-        )
-    elif converter.context < (before.context or 0):
-        log.warning("Note: the window covers the context, so the output takes only %d tokens.", converter.context)
-    elif (
-        settings.method == "fit" and not settings.context and converter.context > (before.context or converter.context)
-    ):
-        log.warning(
-            "Note: RoPE is scaled linearly, so the fit allows for %d tokens. If the model reads fewer, give --context.",
-            converter.context,
-        )
+    if note := converter.note_on_context(settings.method == "fit" and not settings.context):
+        log.warning("Note: %s", note)
     log.info("%s", where_it_loads(converter.config()))
 
 

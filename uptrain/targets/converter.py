@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uptrain.checkpoint.config import Geometry, longest_context_of, parse_config, skeleton
+from uptrain.checkpoint.config import Geometry, context_of, longest_context_of, parse_config, skeleton
 from uptrain.checkpoint.servers import has_two_rope_regimes
 from uptrain.families import BLOCKS, family_of
 from uptrain.families.host import LazyTensors, RawConfig
@@ -82,6 +82,15 @@ class Converter(ABC):
     def context(self) -> int:
         """The longest distance at which the result can attend."""
         return longest_context_of(self.source)
+
+    def note_on_context(self, is_fitted_to_all: bool) -> str | None:
+        """Why `context` is not what the source's config says, if that matters."""
+        if not is_fitted_to_all or self.context <= context_of(self.source):
+            return None
+        return (
+            f"RoPE is scaled linearly, so the fit allows for {self.context} tokens. "
+            "If the model reads fewer, give --context."
+        )
 
     @cached_property
     def frequencies(self) -> Tensor:

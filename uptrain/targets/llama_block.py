@@ -2,6 +2,7 @@
 
 from functools import cached_property, partial
 
+from uptrain.checkpoint.config import longest_context_of
 from uptrain.checkpoint.servers import LLAMA_BLOCKS
 from uptrain.checkpoint.sizing import Size
 from uptrain.errors import UserError
@@ -30,6 +31,11 @@ class LlamaBlockConverter(Converter):
     def context(self) -> int:
         """The source's own sliding window is not kept, so it is the same model only within that."""
         return min(filter(None, [super().context, *Size.of(self.raw).windows]))
+
+    def note_on_context(self, is_fitted_to_all: bool) -> str | None:
+        if self.context < longest_context_of(self.source):
+            return f"the source's own sliding window is not kept, so the context is only that: {self.context} tokens."
+        return super().note_on_context(is_fitted_to_all)
 
     def block_settings(self) -> RawConfig:
         config = {key: self.raw[key] for key in _KEPT_KEYS if key in self.raw}

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
+from uptrain.checkpoint.config import context_of
 from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.errors import UserError
 from uptrain.families.host import LazyTensors, RawConfig
@@ -38,6 +39,11 @@ class WindowedConverter(LlamaBlockConverter):
         self._heads = shape.grouped and GroupedConverter(self._ungrouped_config(), shape.grouped, fits=True)
         if self._heads:
             self._heads.context = self.context
+
+    def note_on_context(self, is_fitted_to_all: bool) -> str | None:
+        if self.shape.covers_context and self.context < context_of(self.source):
+            return f"the window covers the context, so the output takes only {self.context} tokens."
+        return super().note_on_context(is_fitted_to_all)
 
     def config(self, waves: Waves | None = None) -> RawConfig:
         config = self._heads.config(waves and waves[:-1]) if self._heads else self._ungrouped_config()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from uptrain.checkpoint.config import context_of, has_sinks
+from uptrain.checkpoint.config import context_of, has_sinks, longest_context_of
 from uptrain.checkpoint.manifest import Manifest
 from uptrain.engine.schedule import Schedule
 from uptrain.errors import UserError
@@ -31,12 +31,13 @@ def share_of_drills(settings: TrainSettings, config: PreTrainedConfig) -> float:
 
 
 def reach_of_drills(settings: TrainSettings, config: PreTrainedConfig, earlier: Manifest | None = None) -> int:
-    context = context_of(config)
+    asked = asked_context(settings, earlier)
+    context = longest_context_of(config) if asked else context_of(config)
     if settings.context and settings.context > context:
         raise UserError(f"--context {settings.context} is more than the model's context of {context} tokens.")
     # Beyond a source's own window, no layer sees a jump.
     window = None if has_sinks(config) else getattr(config, "sliding_window", None)
-    return min([context, *filter(None, [asked_context(settings, earlier), window])])
+    return min([context, *filter(None, [asked, window])])
 
 
 def with_long_steps(
