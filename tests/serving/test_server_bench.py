@@ -51,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         fault, request = self.server.fault, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        if fault == "too long":
+        if fault == "too long" or (fault == "shares a cache" and request["max_tokens"] > 32):
             return self.reply(400, f"\x1b[2JThe context is full for {self.headers['Authorization']}")
         new = 3 if fault == "stops early" else request["max_tokens"]
         usage = {"prompt_tokens": 9 if fault == "cuts" else len(request["prompt"]), "completion_tokens": new}
@@ -142,6 +142,15 @@ def test_a_server_that_cannot_be_timed_is_named_with_the_cause(stand_in, refusal
     assert len(sound.requests) <= 1
 
 
+def test_a_batch_that_a_server_has_no_room_for_costs_no_other_figure(stand_in, timed, capsys):
+    sound, small = stand_in(), stand_in(fault="shares a cache")
+    arguments = (sound.address, small.address, "--batches", "1,5", "--contexts", "256")
+    rows = timed(*arguments)["served"]
+    assert [bool(row["prefill_tokens_per_second"]) for row in rows] == [True, True, True, False]
+    assert main(["bench", *arguments]) == 0
+    assert f"{small.address} had no room for 5 requests at context 256" in capsys.readouterr().out
+
+
 def test_mistakes_are_refused_before_any_completion(stand_in, refusal, source):
     server, several = stand_in(), stand_in(models=[{"id": "a"}, {"id": "b"}])
     assert "more than the 256" in refusal(server.address, "--contexts", "1k")
@@ -169,12 +178,12 @@ def test_a_key_comes_from_its_variable_alone_and_is_never_shown(stand_in, refusa
 
 
 @contextmanager
-def llama_server(file, slots):
+def llama_server(file, *flags):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --offline --api-key {KEY} -t 1 -np {slots} -c {256 * slots}"
-    with subprocess.Popen(["llama-server", "-m", file, *options.split()]) as process:
+    options = f"--host 127.0.0.1 --port {port} --offline --api-key {KEY} -t 1"
+    with subprocess.Popen(["llama-server", "-m", file, *options.split(), *flags]) as process:
         try:
             while not is_ready(f"http://127.0.0.1:{port}"):
                 assert process.poll() is None
@@ -193,7 +202,7 @@ def is_ready(address):
 def test_llama_server_is_timed_up_to_its_context(tmp_path, timed, refusal, capsys, monkeypatch):
     source = tiny.save(tiny.model(max_position_embeddings=256), tmp_path / "source")
     assert main(["export", str(source), "--gguf", "model.gguf"]) == 0
-    with llama_server("model.gguf", slots=1) as address:
+    with llama_server("model.gguf", "-np", "1", "-c", "256") as address:
         assert "needs an API key" in refusal(address)
         monkeypatch.setenv(KEY_VARIABLE, KEY)
         assert "--contexts" in refusal(address, "--contexts", "1k")
@@ -203,3 +212,6 @@ def test_llama_server_is_timed_up_to_its_context(tmp_path, timed, refusal, capsy
         assert main(["bench", address, "--batches", "8", "--contexts", "64"]) == 0
         assert "did not keep 8 requests decoding together" in capsys.readouterr().out
     assert "Is a server running" in refusal(address)
+    with llama_server("model.gguf") as address:  # As the model's card starts it.
+        assert main(["bench", address, "--batches", "1,8"]) == 0
+        assert "had no room for 8 requests at context 256" in capsys.readouterr().out

@@ -53,6 +53,10 @@ class _Piece(BaseModel):
     error: Any = None
 
 
+class NoRoomError(UserError):
+    """The server says that its context or its cache is too small."""
+
+
 @dataclass(frozen=True)
 class Completion:
     sent: float
@@ -149,9 +153,10 @@ class Client:
             raise UserError(f"{self._root}/{path} doesn't answer as an OpenAI-compatible server does.") from None
 
     def _refusal(self, asked: str, reply: str) -> UserError:
-        is_about_length = any(word in reply.lower() for word in ("context", "too long"))
-        advice = " Give shorter --contexts or smaller --batches, or start it with a longer context." * is_about_length
-        return UserError(f"{self.name} refused a request for {asked}: {self._quoted(reply)}.{advice}")
+        problem = f"{self.name} refused a request for {asked}: {self._quoted(reply)}."
+        if any(word in reply.lower() for word in ("context", "too long")):
+            return NoRoomError(f"{problem} Give shorter --contexts, or start it with a longer context.")
+        return UserError(problem)
 
     def _quoted(self, said: object) -> str:
         """A server's words, without the key or anything that a terminal would obey."""

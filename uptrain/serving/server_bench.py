@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 from uptrain.errors import UserError
 from uptrain.runtime.progress import log, progress_bar
 from uptrain.runtime.tables import text_table
-from uptrain.serving.client import Client, Completion
+from uptrain.serving.client import Client, Completion, NoRoomError
 from uptrain.settings import BenchSettings
 
 _ROUNDS = 3
@@ -28,7 +29,8 @@ class Served(BaseModel):
     server: str
     batch: int
     context: int
-    prefill_tokens_per_second: float
+    prefill_tokens_per_second: float | None
+    """Only if the server answered the whole batch."""
     decode_tokens_per_second: float | None
     """Only if the server decoded the whole batch together."""
     requests_at_once: int
@@ -57,7 +59,12 @@ class ServerBench(BaseModel):
             f"{row.server} did not keep {row.batch:,} requests decoding together at context {row.context:,}, "
             f"and had at most {row.requests_at_once:,} at once. Its cache or its number of slots may be too small."
             for row in self.served
-            if row.decode_tokens_per_second is None
+            if row.prefill_tokens_per_second and row.decode_tokens_per_second is None
+        ]
+        notes += [
+            f"{row.server} had no room for {row.batch:,} requests at context {row.context:,}. Give it a larger cache."
+            for row in self.served
+            if row.prefill_tokens_per_second is None
         ]
         return "\n\n".join([text_table(header, rows), "\n".join(notes)])
 
@@ -102,19 +109,30 @@ def _in_turns(clients: list[Client], batch: int, context: int) -> list[Served]:
             server=client.name,
             batch=batch,
             context=context,
-            prefill_tokens_per_second=statistics.median(prefill_speed(run, prompt) for run in runs),
-            decode_tokens_per_second=statistics.median(speeds) if speeds else None,
-            requests_at_once=max(map(most_at_once, runs)),
+            prefill_tokens_per_second=_median(prefill_speed(run, prompt) for run in runs),
+            decode_tokens_per_second=_median(map(decode_speed, runs)),
+            requests_at_once=max(map(most_at_once, runs), default=0),
         )
-        for client, runs in zip(clients, zip(*rounds, strict=True), strict=True)
-        for speeds in [list(filter(None, map(decode_speed, runs)))]
+        for client, tries in zip(clients, zip(*rounds, strict=True), strict=True)
+        for runs in [[run for run in tries if len(run) == batch]]
     ]
 
 
+def _median(speeds: Iterable[float | None]) -> float | None:
+    return statistics.median(known) if (known := list(filter(None, speeds))) else None
+
+
 def _together(client: Client, batch: int, prompt: int, new: int) -> list[Completion]:
+    """The answers that came. llama.cpp fails requests when they outgrow a cache that its slots share."""
+
+    def answered(_: int) -> Completion | None:
+        with suppress(NoRoomError):
+            return client.complete(prompt, new)
+        return None
+
     # Unlike concurrent.futures, this pool doesn't wait for the other requests after a failure or Ctrl-C.
     with ThreadPool(batch) as pool:
-        return list(pool.imap_unordered(lambda _: client.complete(prompt, new), range(batch)))
+        return list(filter(None, pool.imap_unordered(answered, range(batch))))
 
 
 def prefill_speed(run: Sequence[Completion], prompt_tokens: int) -> float:
