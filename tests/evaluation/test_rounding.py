@@ -102,7 +102,7 @@ def test_each_rounding_is_a_row_with_its_own_size_and_answers(data_dir, tmp_path
     command = f"eval {source} {grouped(source, 2, 'half')} --tasks kl,gsm8k_loss --windows 2 --data-dir {data_dir}"
     assert main([*command.split(), "--round-first", "fp8,q8_0,q4_0", "--round-others", "fp8", "--out", "eval"]) == 0
     results = Results.read(tmp_path / "eval")
-    assert [model.kv_bytes_per_token for model in results.models] == [2048, 512, 544, 288, 1024, 256]
+    assert [model.kv_bytes_per_token for model in results.models] == [1024, 512, 544, 288, 512, 256]
     none, fp8, q8_0, q4_0, *_ = (model.scores["kl"].value for model in results.models)
     assert none == 0 < q8_0 < fp8 < q4_0
     assert len({model.scores["gsm8k_loss"].value for model in results.models}) == 6

@@ -27,7 +27,7 @@ _HELD_OUT_ONE_IN = 10
 _PIECE_CHARACTERS = 200_000
 
 
-def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
+def rendered(document: Document, tokenizer: PreTrainedTokenizerBase, **template_options: Any) -> str:
     if isinstance(document, tuple):
         return str(tokenizer.decode(_checked(document, tokenizer)))
     if isinstance(document, Chat):
@@ -35,7 +35,7 @@ def rendered(document: Document, tokenizer: PreTrainedTokenizerBase) -> str:
         if not tokenizer.chat_template:
             raise UserError(f"{where}: this is a chat, but the model has no chat template. Give it plain text.")
         try:
-            document = chat_text(document.turns, tokenizer, tools=document.tools)
+            document = chat_text(document.turns, tokenizer, tools=document.tools, **template_options)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
     # JSON can hold half of a surrogate pair, which tokenizers reject.

@@ -1,13 +1,13 @@
 """Whether a model still talks: its answers to everyday prompts, and how many loop or never stop."""
 
 from collections import Counter
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from uptrain.data.chats import chat_text
 from uptrain.data.files import format_of, read_records
 from uptrain.data.lines import read_lines
 from uptrain.data.records import Chat, Record, documents_of
+from uptrain.data.tokens import rendered
 from uptrain.errors import UserError
 from uptrain.evaluation import sets
 from uptrain.evaluation.subject import Subject
@@ -39,8 +39,7 @@ _PROMPTS = (
 _ANSWER_TOKENS = 512
 # Sound text, such as code or a table, repeats itself too, but not most of its phrases for a third time.
 _PHRASE_TOKENS, _PHRASES_JUDGED = 6, 64
-
-Turns = list[Record]
+_PROMPT_FIELDS = ("prompt", "messages", "conversations")
 
 
 class Talk:
@@ -48,41 +47,44 @@ class Talk:
 
     name = CHAT
 
-    def __init__(self, settings: EvalSettings, has_template: bool, context: int) -> None:
+    def __init__(self, settings: EvalSettings, subjects: list[Subject], has_template: bool, context: int) -> None:
         self._has_template = has_template
         self._answer_tokens = min(context // 2, settings.answer_tokens or _ANSWER_TOKENS)
         users = read_prompts(settings.prompts) if settings.prompts else []
         ours = [*map(_asked, _PROMPTS)] * has_template
         self.total = len(users) + len(ours)
         self.chats = users + [ours[n] for n in sets.sample(len(ours), settings.limit, settings.seed)]
-        if not has_template and any(len(turns) > 1 for turns in self.chats):
+        if not has_template and any(len(chat.turns) > 1 for chat in self.chats):
             raise UserError(f"{settings.prompts} holds chats of several turns, but a model has no chat template.")
+        for subject in subjects:  # So that a chat which a template refuses is named before any scoring.
+            self._texts(subject)
 
     def score(self, subject: Subject) -> Score:
-        tokenizer, templated = subject.tokenizer, self._has_template
-        texts = [
-            chat_text(turns, tokenizer, add_generation_prompt=True) if templated else turns[0]["content"]
-            for turns in self.chats
-        ]
+        tokenizer, templated, texts = subject.tokenizer, self._has_template, self._texts(subject)
         rows = tokenizer(texts, add_special_tokens=not templated, verbose=False).input_ids  # A template has its own.
         written = subject.written([Prompt(tuple(ids), (), self._answer_tokens) for ids in rows])
         answers = [
             Answer(
                 task=self.name,
                 question=number,
-                correct=not (fault := fault_of(answer, must_stop=templated)),
+                correct=not (fault := fault_of(answer, response, must_stop=templated)),
                 fault=fault,
-                response=tokenizer.decode(answer.ids, skip_special_tokens=True),
-                asked=_in_words(turns),
+                response=response,
+                asked=rendered(_in_words(chat), tokenizer),
                 truncated=len(ids) + self._answer_tokens > subject.max_length,
             )
-            for number, (turns, ids, answer) in enumerate(zip(self.chats, rows, written, strict=True))
+            for number, (chat, ids, answer) in enumerate(zip(self.chats, rows, written, strict=True))
+            for response in [str(tokenizer.decode(answer.ids, skip_special_tokens=True))]
         ]
         method = {"total": self.total, "shots": 0, "answer_tokens": self._answer_tokens}
         return Score.of(answers, metric="ends_cleanly", prompts={self.name: texts[0]}, **method)
 
+    def _texts(self, subject: Subject) -> list[str]:
+        prompts = self.chats if self._has_template else map(_in_words, self.chats)
+        return [rendered(prompt, subject.tokenizer, add_generation_prompt=True) for prompt in prompts]
 
-def fault_of(answer: Written, must_stop: bool) -> Fault | None:
+
+def fault_of(answer: Written, text: str, must_stop: bool) -> Fault | None:
     """A base model continues a text, and has no reason to stop."""
     seen: Counter[tuple[int, ...]] = Counter()
     is_worn = []
@@ -94,35 +96,38 @@ def fault_of(answer: Written, must_stop: bool) -> Fault | None:
         return "loops"
     if must_stop and not answer.stopped:
         return "never stops"
-    return "is empty" if must_stop and not answer.ids else None
+    return "is empty" if must_stop and not text.strip() else None
 
 
-def read_prompts(file: Path) -> list[Turns]:
+def read_prompts(file: Path) -> list[Chat]:
     if not file.is_file() or format_of(file) not in ("plain", "json lines"):
         raise UserError(f"--prompts is {file}. Give a .txt file with one on each line, or a .jsonl file.")
     if format_of(file) == "plain":
-        chats = [_asked(line.strip()) for line in read_lines(file) if line.strip()]
+        chats = [_asked(line.strip(), str(file)) for line in read_lines(file) if line.strip()]
     else:
-        chats = list(_recorded_prompts(file))
+        chats = [_recorded_prompt(where, record) for where, record in read_records(file)]
     if not chats:
         raise UserError(f"{file} is empty: it holds no prompts.")
     return chats
 
 
-def _recorded_prompts(file: Path) -> Iterator[Turns]:
-    """A chat is cut after the user's last turn, so that logged conversations serve as they are."""
-    for where, record in read_records(file):
-        (document,) = documents_of([(where, record)], "prompt" if "prompt" in record else None)
-        turns = document.turns if isinstance(document, Chat) else _asked(document) if isinstance(document, str) else []
-        asked = [place for place, turn in enumerate(turns) if turn["role"] == "user" and str(turn["content"]).strip()]
-        if not asked:
-            raise UserError(f'{where}: expected a "prompt", or "messages" with a turn by the user.')
-        yield turns[: asked[-1] + 1]
+def _recorded_prompt(where: str, record: Record) -> Chat:
+    """Any reference answer is left out, so that logged conversations and training sets serve as they are."""
+    field = next((name for name in _PROMPT_FIELDS if record.get(name)), None)
+    if not field:
+        record = {"instruction": record.get("instruction"), "input": record.get("input"), "output": None}
+    (document,) = documents_of([(where, record)], field)
+    chat = document if isinstance(document, Chat) else _asked(document if isinstance(document, str) else "", where)
+    asked = [place for place, turn in enumerate(chat.turns) if turn["role"] == "user" and str(turn["content"]).strip()]
+    if not asked:
+        raise UserError(f'{where}: expected a "prompt", an "instruction", or "messages" with a turn by the user.')
+    return replace(chat, turns=chat.turns[: asked[-1] + 1])
 
 
-def _asked(text: str) -> Turns:
-    return [{"role": "user", "content": text}]
+def _asked(text: str, where: str = "a prompt") -> Chat:
+    return Chat([{"role": "user", "content": text}], where=where)
 
 
-def _in_words(turns: Turns) -> str:
+def _in_words(chat: Chat) -> str:
+    turns = chat.turns
     return turns[0]["content"] if len(turns) == 1 else "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)

@@ -15,14 +15,16 @@ _SHAPE_OPTIONS = ("groups", "widen", "latent", "rope_dim", "window", "windowed_l
 _METHODS = {"fit": "a fit", "mean": "mean pooling", "first": "keeping first heads", "random": "random heads"}
 
 
-def described(subject: Subject, first: Subject, label: str, context: int) -> ModelResult:
+def described(subject: Subject, subjects: list[Subject], label: str, context: int) -> ModelResult:
     checkpoint, rounding = subject.checkpoint, subject.rounding
     windows = (window for window in subject.size.windows if window and window < context)
     lengths = sorted({1, *windows, *(context * eighth // 8 for eighth in range(1, 9))})
     parameters, values = subject.remembered(
         lambda: (subject.model.num_parameters(), kv_values(subject.model, lengths)), "size", lengths
     )
-    sizes = {n: cache_bytes(each, rounding, checkpoint.dtype.itemsize) for n, each in zip(lengths, values, strict=True)}
+    # Servers that round a cache hold an unrounded one in 16 bits, even for a model that is stored in 32.
+    width = 2 if any(each.rounding for each in subjects) else checkpoint.dtype.itemsize
+    sizes = {n: cache_bytes(each, rounding, width) for n, each in zip(lengths, values, strict=True)}
     return ModelResult(
         label=label,
         model=checkpoint.location.name,
@@ -34,7 +36,7 @@ def described(subject: Subject, first: Subject, label: str, context: int) -> Mod
         kv_bytes_per_token=sizes[1],
         kv_bytes=sizes[context],
         kv_bytes_by_context=list(sizes.items()),
-        predicted_speeds=predicted_speeds(subject, first, context),
+        predicted_speeds=predicted_speeds(subject, subjects[0], context),
         scores={},
         **({} if rounding else _history(subject)),
     )

@@ -122,12 +122,12 @@ def _scored(
         unseen.require_new(benchmark.name, benchmark.texts())
     text = TextScorer(settings, tasks, subjects, unseen, reach.longest) if _TEXT_TASKS & set(tasks) else None
     recall = [Recall(settings, subjects[0].tokenizer, lengths, min(context, longest))] if "recall" in tasks else []
-    talk = [Talk(settings, _have_templates(subjects), context)] if CHAT in tasks else []
+    talk = [Talk(settings, subjects, _have_templates(subjects), context)] if CHAT in tasks else []
     tests: list[Recall | Talk | Benchmark] = [*recall, *talk, *benchmarks]
     models = []
     for subject, label in zip(subjects, labels, strict=True):
         log.info("Scoring %s", label)
-        models.append(described(subject, subjects[0], label, reach.context))
+        models.append(described(subject, subjects, label, reach.context))
         scores = text.scores(subject) if text else {}
         for each in solutions:  # Before the rest, for which vLLM may take all of the GPU's memory.
             log.info("Running %s", each.name)
