@@ -16,6 +16,7 @@ from tests.data.test_drills import LENGTH
 from tests.training.runs import column, interrupt, run
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.data.chats import ChatForm
+from uptrain.data.conversations import Conversation
 from uptrain.data.curriculum import Curriculum
 from uptrain.data.drills import ChatDrills
 from uptrain.data.exercises import write_exercises
@@ -81,6 +82,13 @@ def test_every_other_text_of_self_is_a_chat_that_keeps_to_the_template():
         answers = "".join(turn.removeprefix("\n<a>") + "<|end|>" for turn in whole[1::2])
         assert chatty().decode(marked[marked < IGNORED]).startswith(answers)
     assert not any("<u>" in chatty().decode(ids) for ids in texts[1::2])
+
+
+def test_the_token_that_ends_an_answer_is_the_assistants_even_where_a_template_puts_a_space_before_it():
+    tokenizer = chatty(LIKE_LLAMA_2)
+    chat = Conversation(ChatForm.of(tokenizer), lambda: "the cat")
+    assert chat.following(tokenizer.eos_token_id)[0] == tokenizer.eos_token_id
+    assert chat.is_assistants[len(chat.opening)] and sum(chat.is_assistants) == 1
 
 
 @pytest.mark.usefixtures("ends_turns")

@@ -89,6 +89,11 @@ class ChatForm:
     def ends_of_turn(self) -> set[int]:
         return {self.tokenizer.eos_token_id, self.tokenizer.get_added_vocab().get(self._end_of_turn)} - {None}
 
+    @cached_property
+    def from_end_of_turn(self) -> str:
+        """`to_user`, less any space before the token that ends an answer. A model has written that itself."""
+        return self.to_user[self.to_user.index(self._end_of_turn) :]
+
     def answers_in(self, text: str) -> list[tuple[int, int]]:
         """The characters of each of the assistant's turns, with the token that ends it."""
         before, end = re.escape(self.before_an_answer), re.escape(self._end_of_turn)

@@ -20,7 +20,7 @@ class Conversation:
         """What comes next, when the model has drawn this token."""
         form, ends_turn = self._form, token in self._form.ends_of_turn
         if not self._room_in_request:
-            ids = self._users_turn(form.to_user) if ends_turn else [token]
+            ids = self._users_turn(form.from_end_of_turn) if ends_turn else [token]
             self.is_assistants += [True] + [False] * (len(ids) - 1)
             return ids
         self._room_in_request -= 1
