@@ -121,7 +121,8 @@ def test_a_modelling_file_runs_without_uptrain_and_uptrain_never_runs_a_checkpoi
     models = {"decoder": tiny.model("gpt2"), "t5": tiny.t5()}
     outputs = [grouped(tiny.save(model, tmp_path / f"{name}-source"), 2, name) for name, model in models.items()]
     launches.finish(launches.start("-c", WITHOUT_UPTRAIN))
-    for out in outputs:
+    for out, kind in zip(outputs, ("CausalLM", "Seq2SeqLM"), strict=True):
+        assert f'{kind}.from_pretrained(".", trust_remote_code=True)' in (out / "README.md").read_text()
         expected = tiny.load(out).generate(**tiny.tokenizer()("a cat", return_tensors="pt"), max_new_tokens=8)
         assert torch.equal(torch.load(f"{out}.pt"), expected)
         (file,) = out.glob("*.py")

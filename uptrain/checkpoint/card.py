@@ -8,8 +8,10 @@ from huggingface_hub import metadata_load
 from yaml import YAMLError
 
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
-from uptrain.checkpoint.servers import WINDOWED_TYPE, caveat, name_of, refusal
+from uptrain.checkpoint.servers import LATENT_TYPE, WINDOWED_TYPE, caveat, name_of, refusal
 from uptrain.checkpoint.sizing import Size
+from uptrain.families import family_of
+from uptrain.families.modelling import MODELLING_FILES
 from uptrain.settings import SERVERS, Server
 from uptrain.settings.rounding import BLOCK
 
@@ -22,6 +24,10 @@ _SERVING_COMMANDS: dict[Server, str] = {
     "llama.cpp": "uptrain export . --gguf model.gguf\nllama-server --model model.gguf",
 }
 _FP8, _Q8_0 = "--kv-cache-dtype fp8_e4m3", "--cache-type-k q8_0 --cache-type-v q8_0"
+_SLOW_LATENT = (
+    "On a CPU, most latents decode long texts more slowly than their source. Rounding needs flash attention, "
+    "which llama.cpp's CUDA kernels lack for nearly every size of latent but 512 + 64."
+)
 
 
 def write_card(folder: Path, manifest: Manifest, config: dict[str, Any]) -> None:
@@ -60,7 +66,10 @@ def _shape_in_words(config: dict[str, Any]) -> tuple[str, str]:
 
 
 def _serving(config: dict[str, Any]) -> list[str]:
+    load = '("."' + ", trust_remote_code=True" * (config["model_type"] in MODELLING_FILES) + ")"
+    kind = "Seq2SeqLM" if family_of(config["model_type"]).cross_attention else "CausalLM"
     lines = ["", "## Serving", "", "Run these in the model's folder."]
+    lines += ["", f"transformers: `AutoModelFor{kind}.from_pretrained{load}`"]
     for server, command in _SERVING_COMMANDS.items():
         if reason := refusal(server, config):
             lines += ["", f"{name_of(server)} can't run this model: {reason}."]
@@ -68,6 +77,7 @@ def _serving(config: dict[str, Any]) -> list[str]:
             lines += ["", f"{name_of(server)}:", "", "```sh", command, "```"]
             flags = _FP8 if server != "llama.cpp" else _Q8_0 * (Size.of(config).row_width % BLOCK == 0)
             lines += ["", f"Add `{flags}` to round the cache to about half of its size."] * bool(flags)
+            lines += ["", _SLOW_LATENT] * ((server, config["model_type"]) == ("llama.cpp", LATENT_TYPE))
     return lines + [part for server in SERVERS if (note := caveat(server, config)) for part in ("", note)]
 
 
