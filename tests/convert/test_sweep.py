@@ -10,7 +10,7 @@ from tests.conversions import fit_briefly, shaped
 from uptrain.cli import main
 from uptrain.convert.fit import closed_form
 from uptrain.convert.fit.effort import Plan
-from uptrain.convert.sweep import sweep
+from uptrain.convert.sweep import probes, sweep
 from uptrain.convert.sweep.results import CHART, RESULTS
 from uptrain.settings import SweepSettings
 
@@ -56,6 +56,38 @@ def test_the_kl_is_that_of_the_checkpoint_that_convert_starts_from(source, corpu
     out = shaped(source, "out", cache=0.5, calibration=corpus)
     found = json.loads((out / "uptrain.json").read_text())["stages"][0]["results"]["held_out_kl"]["closed form"]
     assert latent.scores.kl == pytest.approx(found, rel=1e-3)
+
+
+def test_each_text_is_scored_with_its_own_frequencies_and_within_the_sources_window(
+    corpus, calibrations, tmp_path, monkeypatch
+):
+    furthest = []
+
+    class Noted(probes.Predictions):
+        @classmethod
+        def of(cls, model, batch, dtype):
+            furthest.append(int(batch.positions.max()))
+            return super().of(model, batch, dtype)
+
+    monkeypatch.setattr(probes, "Predictions", Noted)
+    rope = {"rope_theta": 100.0} | tiny.SCALED_ROPE["longrope"]
+    model = tiny.model("mistral", max_position_embeddings=4096, sliding_window=256, rope_parameters=rope)
+    source = tiny.save(model, tmp_path / "source")
+    sweep(SweepSettings(model=source, cache=0.5, calibration=corpus, context="4k", round_first=[]))
+    assert min(furthest) < 64 and 128 < max(furthest) < 256
+
+
+def test_what_cannot_be_swept_or_served_is_refused_before_any_work(source, corpus, calibrations, tmp_path, capsys):
+    assert main(["sweep", str(tiny.save(tiny.t5(), tmp_path / "t5"))]) == 1
+    assert "decoders only" in capsys.readouterr().err
+    definition = json.loads((source / "tokenizer.json").read_text())
+    definition["pre_tokenizer"]["add_prefix_space"] = True
+    (source / "tokenizer.json").write_text(json.dumps(definition))
+    for command in ("sweep", "convert"):
+        assert (
+            main([command, str(source), "--cache", "50%", "--server", "llama.cpp", "--calibration", str(corpus)]) == 1
+        )
+        assert "would give the model other tokens" in capsys.readouterr().err and not calibrations
 
 
 def test_a_context_brings_windows_in(corpus, calibrations, tmp_path):

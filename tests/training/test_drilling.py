@@ -9,7 +9,9 @@ from uptrain.data.curriculum import PROSE, Curriculum
 from uptrain.engine.schedule import Schedule
 from uptrain.engine.trainer import Trainer
 from uptrain.errors import UserError
+from uptrain.settings import TrainSettings
 from uptrain.training.corpus import Corpus
+from uptrain.training.drilling import reach_of_drills
 
 
 @pytest.fixture
@@ -74,6 +76,12 @@ def test_drills_that_cannot_be_are_refused(converted, corpus):
         run(converted, corpus, loss="ce", drills="20%")
     with pytest.raises(UserError, match="more than the model's context"):
         run(converted, corpus, context="8k")
+
+
+def test_under_linear_scaling_drills_reach_as_far_as_a_fit_may():
+    config = tiny.model(rope_parameters={"rope_theta": 100.0} | tiny.SCALED_ROPE["linear"]).config
+    settings = (TrainSettings(model="model", data="self", tokens=64, out="out", context=n) for n in (None, 128))
+    assert [reach_of_drills(each, config) for each in settings] == [64, 128]
 
 
 def test_damaged_exercises_are_written_again(converted, corpus, monkeypatch, tmp_path):

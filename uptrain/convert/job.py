@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from uptrain.checkpoint.config import parse_config, skeleton
+from uptrain.checkpoint.gguf_tokenizers import require_tokenizer_for
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.manifest import Manifest, Stage, read_manifest
@@ -120,6 +121,7 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
     require_free(out)
     stored = open_checkpoint(location)
     config, source = converter.config(), hosted(stored)
+    require_tokenizer_for(settings.server, source)
     before, after = Size.of(source.raw_config), Size.of(config)
     if not launch.is_main:
         launch.wait_for(work_folder_of(out))

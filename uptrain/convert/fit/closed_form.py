@@ -34,6 +34,8 @@ class Solution:
     results: dict[str, Any]
     text: FitText
     workspace: Workspace
+    context: int
+    """The longest distance that it allows for."""
 
 
 def solve_decoder(
@@ -56,7 +58,7 @@ def solve_decoder(
     results: dict[str, Any] = {"layers": [workspaces[1].record(f"closed-form-{n}") for n in closed_form.layers]}
     if is_made_linear:
         results["held_out_kl_of_linear_source"] = linear_source_divergence(model, closed_form.linear, text.held_out)
-    return Solution(converter.config(waves), closed_form.tensors(), results, text, workspaces[1])
+    return Solution(converter.config(waves), closed_form.tensors(), results, text, workspaces[1], context)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def solve_encoder_decoder(
             shared = _shared(_whole(source, launch.device), converter, batches, settings.seed)
             workspace.save("closed-form", {f"{name}.weight": each.to(source.dtype) for name, each in shared.items()})
     results: dict[str, Any] = {"layers": [{}] * converter.geometry.layers}
-    return Solution(config, workspace.tensors("closed-form"), results, text, workspace)
+    return Solution(config, workspace.tensors("closed-form"), results, text, workspace, window)
 
 
 def _whole(source: Checkpoint, device: torch.device) -> PreTrainedModel:

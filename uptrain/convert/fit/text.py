@@ -19,11 +19,12 @@ from uptrain.data.drills import Drills
 from uptrain.data.exercises import write_exercises
 from uptrain.data.generated import generate_documents
 from uptrain.data.packed import Packed
+from uptrain.data.records import Chat, Document
 from uptrain.data.sources import documents
 from uptrain.data.spans import Batch, SpanCorruption
 from uptrain.data.tokens import Tokens, hold_out, opening_ids, take, tokenised
 from uptrain.engine.schedule import Schedule
-from uptrain.runtime.progress import log
+from uptrain.runtime.progress import log, warn_once
 from uptrain.settings import SELF
 
 # About half, in a ratio that gives 18 windows each drill once. It has not been tuned.
@@ -128,13 +129,19 @@ def corrupted_text(
 
 def _read(data: str, tokenizer: PreTrainedTokenizerBase, tokens: int) -> tuple[Tokens, Tokens]:
     """The held-out text, and the rest."""
-    split = hold_out(tokenised(documents(data), tokenizer), data)
+    split = hold_out(tokenised(map(_with_a_word_on_chats, documents(data)), tokenizer), data)
     text = np.concatenate(list(take(split.rest, _TOKENS_READ_PER_TOKEN_USED * tokens)))
     if len(text) < tokens:
         log.warning(
             "The calibration text has %d tokens, so it is repeated to fill %d. More is better.", len(text), tokens
         )
     return np.concatenate(split.held_out), text
+
+
+def _with_a_word_on_chats(document: Document) -> Document:
+    if isinstance(document, Chat):
+        warn_once("A fit reads your chats in windows that may start and end inside a turn. `train` keeps them whole.")
+    return document
 
 
 def _windows_of(text: Tokens, count: int, window: int, random: np.random.Generator) -> list[Packed]:

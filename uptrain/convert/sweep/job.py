@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.config import parse_config
+from uptrain.checkpoint.gguf_tokenizers import require_tokenizer_for
 from uptrain.checkpoint.location import Location, locate
 from uptrain.checkpoint.reader import Checkpoint, hosted, hosted_config, open_checkpoint, read_config
 from uptrain.checkpoint.roofline import Serving
@@ -43,6 +45,7 @@ def sweep(settings: SweepSettings) -> Sweep:
     require_free(out)
     shapes = _shapes(settings, location)
     source = hosted(open_checkpoint(location))
+    require_tokenizer_for(settings.server, source)
     before, context = Size.of(source.raw_config), settings.context or min(each.context for each in shapes.values())
     table = _Table(before, Serving.of(before, CARDS[settings.gpu], context))
     with working_on(out, FIT) as work:
@@ -72,9 +75,9 @@ def sweep(settings: SweepSettings) -> Sweep:
 def _shapes(settings: SweepSettings, location: Location) -> dict[Target, Converter]:
     """A share that no shape fits is passed over, unless all are."""
     raw, _ = hosted_config(read_config(location))
-    _, largest = check_inputs(settings.conversion(max(settings.cache)), location)
-    if largest.family.cross_attention:
+    if parse_config(raw).is_encoder_decoder:
         raise UserError("sweep takes decoders only. For T5, try `convert --groups` with a few counts.")
+    check_inputs(settings.conversion(max(settings.cache)), location)
     shapes: dict[Target, Converter] = {}
     for share in sorted(settings.cache, reverse=True):
         try:
@@ -128,7 +131,8 @@ def _scored(
         log.info("Shape %d of %d: %s", number, len(shapes), target)
         solution = solve_decoder(BlockwiseModel(source, launch.device), converter, conversion, plan, work, launch)
         if probes is None:
-            probes = Probes(source, solution.text, is_long, table.serving.context, settings.seed, launch.device)
+            reach = min(table.serving.context, solution.context)
+            probes = Probes(source, solution.text, is_long, reach, settings.seed, launch.device)
             yield table.row(None, None, probes.of_source)
             for kind in (
                 _usual_roundings(settings, table.source) if settings.round_first is None else settings.round_first

@@ -12,6 +12,7 @@ from uptrain.checkpoint.blockwise import BlockwiseModel
 from uptrain.checkpoint.loading import load_tokenizer
 from uptrain.checkpoint.reader import Checkpoint
 from uptrain.checkpoint.rounding import rounded_cache
+from uptrain.checkpoint.servers import has_two_rope_regimes
 from uptrain.convert.fit.text import FitText
 from uptrain.convert.sweep.results import Scores
 from uptrain.data.drills import Drills
@@ -51,7 +52,12 @@ class Probes:
             [each.choices() for each in drills(_CHOICE_WINDOWS)],
         )
         opening = opening_ids(tokenizer)
-        self._batch = Packed.joined([window.opened_by(opening) for kind in kinds for window in kind]).to(device)
+        windows = [window.opened_by(opening).to(device) for kind in kinds for window in kind]
+        self._batch = Packed.joined(windows)
+        # A call's furthest position picks the frequencies for all that is in it.
+        self._calls = (
+            windows if has_two_rope_regimes(getattr(source.config, "rope_parameters", None)) else [self._batch]
+        )
         sizes = torch.tensor([sum(len(window.labels) for window in kind) for kind in kinds], device=device)
         kind_of = torch.repeat_interleave(sizes)
         self._rows = (self._batch.answers | (kind_of == _PROSE)).nonzero()[:, 0]
@@ -67,8 +73,8 @@ class Probes:
         model, dtype = BlockwiseModel(checkpoint, self._device), inference_dtype(checkpoint.dtype, self._device)
         model.config._attn_implementation = best_attention(self._device, dtype, model.config)
         with model.streamed(dtype, partial(_rounded, rounding, checkpoint)) as whole:
-            found = Predictions.of(whole, self._batch, dtype)
-        return Predictions(found.hidden[self._rows], found.weight, found.bias)
+            found = [Predictions.of(whole, batch, dtype) for batch in self._calls]
+        return Predictions(torch.cat([each.hidden for each in found])[self._rows], found[0].weight, found[0].bias)
 
     def _scores(self, found: Predictions) -> Scores:
         divergences, guesses = [], []
