@@ -1,5 +1,5 @@
 # SmolLM2-1.7B-Instruct at a quarter of its cache, beside rounded caches. docs/results.md has this shape's figures.
-# Estimated: an hour on a CPU with bfloat16 instructions, where scoring takes many more unless you lower --limit.
+# Estimated: up to 90 minutes on a CPU with bfloat16 instructions, and hours more to score unless you lower --limit.
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 convert: {cache: 25%, calibration: "allenai/c4:en"}
 train: {data: "allenai/c4:en", tokens: 32k}

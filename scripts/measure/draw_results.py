@@ -24,7 +24,6 @@ ROWS = {
         "--cache 25%, then 32k tokens": "25%",
         "--groups 8 --widen 4": "25%",
         "--groups 8 --widen 4, then 64k tokens": "25%",
-        "--groups 8 --widen 2": "25%",
         "--groups 8 --effort quick": "25%",
         "--latent 512 --rope-dim 64 --server vllm": "14%",
         "--latent 512 --rope-dim 64 --server vllm, then 16k tokens": "14%",
@@ -34,9 +33,8 @@ ROWS = {
         "--groups 8 --method mean": "25%",
     },
     "SmolLM2-1.7B-Instruct": {"": "100%", "--cache 25%": "25%", "--groups 8 --method mean": "25%"},
-    "SmolLM2-135M": {"": "100%", "--cache 50%": "50%", "--groups 1": "33%"},
-    "pythia-160m": {"--groups 4": "33%", "--groups 4 --widen 4": "33%"},
-    "pythia-70m": {"--groups 2": "25%"},
+    "SmolLM2-135M": {"": "100%", "--cache 50%": "50%"},
+    "pythia-160m": {"": "100%", "--groups 4": "33%", "--groups 4 --widen 4": "33%"},
 }
 COLUMNS = {
     "WikiText-2": ("wikitext", ",.2f"),
