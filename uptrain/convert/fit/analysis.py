@@ -22,6 +22,7 @@ from uptrain.data.packed import Packed
 from uptrain.errors import UserError
 from uptrain.runtime.hardware import mapped_zeros
 from uptrain.runtime.launch import Launch
+from uptrain.runtime.progress import progress_bar
 from uptrain.targets.converter import Converter
 from uptrain.targets.solving.attention import Projections, Statistics
 
@@ -47,7 +48,7 @@ def analyse(
     hidden = [state.split(lengths) for state in states]
     for window, embedded in zip(windows, hidden[0], strict=True):
         embedded.copy_(model.embed(window.token_ids, window.positions))
-    for layer in range(layers):
+    for layer in _shown("Calibrating, forwards", range(layers)):
         states[layer + 1] = states[layer]
         Block(model, layer).advance(hidden[layer + 1], [window.positions for window in windows])
     gradients = hidden[-1]
@@ -56,7 +57,7 @@ def analyse(
     if launch.anywhere(not states[-1].isfinite().all()):
         raise UserError("The source model gives non-finite predictions. Its weights are damaged.")
 
-    for layer in reversed(range(layers)):
+    for layer in _shown("Calibrating, backwards", range(layers)[::-1]):
         block = Block(model, layer)
         statistics = StatisticsSum(converter.geometry, size, context, device)
         linear = LinearSource(block) if converter.needs_linear_source and LinearSource.differs_from(block) else None
@@ -69,6 +70,13 @@ def analyse(
         launch.add_up(*statistics.sums, *(linear.sums if linear else ()))
         found = statistics.result()
         yield layer, found, linear.result(converter, found, context) if linear else None
+
+
+def _shown(description: str, layers: range) -> Iterator[int]:
+    with progress_bar(description, len(layers), "layers") as bar:
+        for layer in layers:
+            yield layer
+            bar.update()
 
 
 def _sampled_gradient(model: BlockwiseModel, last: Tensor, window: Packed, random: np.random.Generator) -> Tensor:

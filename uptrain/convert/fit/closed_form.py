@@ -84,13 +84,11 @@ class _ClosedForm:
         last = ["statistics-0", *["linear-0"] * self.is_made_linear]
         if not launch.from_main(all(map(self.calibration.has, last))):
             analyses = analyse(self.model, self.converter, text, self.context, self.seed, launch, self.workspace.folder)
-            with progress_bar("Calibrating", len(self.layers), "layers") as bar:
-                for layer, statistics, linear in analyses:
-                    if launch.is_main:
-                        if linear:
-                            save(f"linear-{layer}", linear._asdict())
-                        save(f"statistics-{layer}", statistics._asdict())
-                    bar.update()
+            for layer, statistics, linear in analyses:
+                if launch.is_main:
+                    if linear:
+                        save(f"linear-{layer}", linear._asdict())
+                    save(f"statistics-{layer}", statistics._asdict())
         launch.wait_for(*map(self.calibration.place, last))
 
     def waves(self, text: FitText) -> Waves:
