@@ -11,6 +11,7 @@ from tests.conversions import fit_briefly, shaped
 from tests.training.runs import run
 from uptrain.checkpoint.attention import causal_attention
 from uptrain.checkpoint.blockwise import BlockwiseModel
+from uptrain.checkpoint.config import longest_context_of
 from uptrain.checkpoint.location import locate
 from uptrain.checkpoint.manifest import read_manifest
 from uptrain.checkpoint.reader import open_checkpoint
@@ -147,12 +148,14 @@ def test_each_source_is_exact_within_a_window_as_long_as_its_context(family, opt
     [
         ({}, {"window": 32, "context": 32}, "the window covers the context, so the output takes only 32 tokens"),
         (tiny.SCALED_ROPE["linear"], {"window": 32}, "the fit allows for 128 tokens"),
+        (tiny.SCALED_ROPE["linear"], {"window": 64, "context": 64}, "so the output takes only 64 tokens"),
     ],
 )
 def test_a_context_other_than_the_sources_is_explained(rope, options, note, corpus, tmp_path, caplog):
     source = tiny.save(tiny.model(rope_parameters={"rope_theta": 100.0} | rope), tmp_path / "source")
-    shaped(source, "out", calibration=corpus, **options)
+    config = AutoConfig.from_pretrained(shaped(source, "out", calibration=corpus, **options))
     assert note in caplog.text and "own sliding window" not in caplog.text
+    assert f" {longest_context_of(config)} tokens" in note
 
 
 def test_after_training_the_suggested_check_reaches_beyond_the_window(source, corpus, capsys):

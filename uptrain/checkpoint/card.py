@@ -7,10 +7,10 @@ from typing import Any
 from huggingface_hub import metadata_load
 from yaml import YAMLError
 
+from uptrain.checkpoint.config import auto_class, parse_config
 from uptrain.checkpoint.manifest import MANIFEST, Manifest, Stage
 from uptrain.checkpoint.servers import LATENT_TYPE, WINDOWED_TYPE, caveat, name_of, refusal
 from uptrain.checkpoint.sizing import Size
-from uptrain.families import family_of
 from uptrain.families.modelling import MODELLING_FILES
 from uptrain.settings import SERVERS, Server
 from uptrain.settings.rounding import BLOCK
@@ -67,9 +67,8 @@ def _shape_in_words(config: dict[str, Any]) -> tuple[str, str]:
 
 def _serving(config: dict[str, Any]) -> list[str]:
     load = '("."' + ", trust_remote_code=True" * (config["model_type"] in MODELLING_FILES) + ")"
-    kind = "Seq2SeqLM" if family_of(config["model_type"]).cross_attention else "CausalLM"
     lines = ["", "## Serving", "", "Run these in the model's folder."]
-    lines += ["", f"transformers: `AutoModelFor{kind}.from_pretrained{load}`"]
+    lines += ["", f"transformers: `{auto_class(parse_config(config)).__name__}.from_pretrained{load}`"]
     for server, command in _SERVING_COMMANDS.items():
         if reason := refusal(server, config):
             lines += ["", f"{name_of(server)} can't run this model: {reason}."]

@@ -64,7 +64,8 @@ def context_of(config: PreTrainedConfig) -> int:
 def longest_context_of(config: PreTrainedConfig) -> int:
     """Under linear scaling the config's figure may be from before it or after, so room is left for either."""
     rope = getattr(config, "rope_parameters", None) or {}
-    return int(context_of(config) * (rope["factor"] if rope.get("rope_type") == "linear" else 1))
+    is_unclear = rope.get("rope_type") == "linear" and not has_sinks(config)  # A conversion writes the whole context.
+    return int(context_of(config) * (rope["factor"] if is_unclear else 1))
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

@@ -121,7 +121,8 @@ def convert(settings: ConvertSettings, checked: tuple[Target, Converter] | None 
     require_free(out)
     stored = open_checkpoint(location)
     config, source = converter.config(), hosted(stored)
-    require_tokenizer_for(settings.server, source)
+    if settings.method == "fit":  # llama.cpp's own converter can take a pooled model.
+        require_tokenizer_for(settings.server, source)
     before, after = Size.of(source.raw_config), Size.of(config)
     if not launch.is_main:
         launch.wait_for(work_folder_of(out))

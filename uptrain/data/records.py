@@ -25,7 +25,7 @@ Document = str | Chat | tuple[int, ...]
 
 _TEXT, _MESSAGES, _IDS = "text", "messages", "input_ids"
 CHAT_FIELDS = (_MESSAGES, "tools")
-_CHATS = (_MESSAGES, "conversations")
+CHATS = (_MESSAGES, "conversations")
 # Names that corpora give their one text column. Guessing from a record's values could train on its ids instead.
 _OTHER_NAMES = (_TEXT, "content", "raw_content", "body", "document", "article", "code")
 # Fields that make up one text together, with what goes between them. Alpaca's input may be absent.
@@ -49,7 +49,7 @@ def names_a_document(names: Collection[str], wanted: str | None) -> bool:
 
 
 def _candidates(names: Collection[str], wanted: str | None) -> Sequence[tuple[str, ...]]:
-    named = [wanted] if wanted else [_TEXT, *_CHATS]
+    named = [wanted] if wanted else [_TEXT, *CHATS]
     found: Sequence[tuple[str, ...]] = [(name,) for name in named if name in names][:1]
     if not wanted:
         found = found or [(name,) for name in names if name.lower() in _OTHER_NAMES]
@@ -107,7 +107,7 @@ def _document_of(record: Record, wanted: str | None, where: str) -> Document:
     is_chat = not wanted and record.get(_MESSAGES) and not record.get(_TEXT)
     fields = (_MESSAGES,) if is_chat else fields_among(record, wanted, where)
     values = [record[field] for field in fields if record[field] not in (None, "", [])]
-    if fields[0] in _CHATS and values and isinstance(values[0], str):
+    if fields[0] in CHATS and values and isinstance(values[0], str):
         values = [_parsed(values[0], fields[0], where)]
     elif all(isinstance(value, str) for value in values):
         return _PARTS.get(fields, "").join(values)
@@ -123,7 +123,7 @@ def _document_of(record: Record, wanted: str | None, where: str) -> Document:
         tools = record.get("tools") or None
         tools = _parsed(tools, "tools", where) if isinstance(tools, str) else tools
         return Chat([_turn(turn, where) for turn in _without_nulls(items)], _without_nulls(tools), where)
-    kind = 'a list of objects, each with a "role" and "content"' if fields[0] in _CHATS else "a string"
+    kind = 'a list of objects, each with a "role" and "content"' if fields[0] in CHATS else "a string"
     raise UserError(f'{where}: "{fields[0]}" must be {kind}, not {type(values[0]).__name__} {str(values[0])[:40]}.')
 
 

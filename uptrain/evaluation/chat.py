@@ -6,7 +6,7 @@ from pathlib import Path
 
 from uptrain.data.files import format_of, read_records
 from uptrain.data.lines import read_lines
-from uptrain.data.records import Chat, Record, documents_of
+from uptrain.data.records import CHATS, Chat, Record, documents_of
 from uptrain.data.tokens import rendered
 from uptrain.errors import UserError
 from uptrain.evaluation import sets
@@ -39,7 +39,6 @@ _PROMPTS = (
 _ANSWER_TOKENS = 512
 # Sound text, such as code or a table, repeats itself too, but not most of its phrases for a third time.
 _PHRASE_TOKENS, _PHRASES_JUDGED = 6, 64
-_PROMPT_FIELDS = ("prompt", "messages", "conversations")
 
 
 class Talk:
@@ -113,7 +112,7 @@ def read_prompts(file: Path) -> list[Chat]:
 
 def _recorded_prompt(where: str, record: Record) -> Chat:
     """Any reference answer is left out, so that logged conversations and training sets serve as they are."""
-    field = next((name for name in _PROMPT_FIELDS if record.get(name)), None)
+    field = next((name for name in ("prompt", *CHATS) if record.get(name)), None)
     if not field:
         record = {"instruction": record.get("instruction"), "input": record.get("input"), "output": None}
     (document,) = documents_of([(where, record)], field)

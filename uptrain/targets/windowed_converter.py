@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from uptrain.checkpoint.config import context_of
+from uptrain.checkpoint.config import longest_context_of
 from uptrain.checkpoint.servers import WINDOWED_TYPE
 from uptrain.errors import UserError
 from uptrain.families.host import LazyTensors, RawConfig
@@ -41,7 +41,7 @@ class WindowedConverter(LlamaBlockConverter):
             self._heads.context = self.context
 
     def note_on_context(self, is_fitted_to_all: bool) -> str | None:
-        if self.shape.covers_context and self.context < context_of(self.source):
+        if self.shape.covers_context and self.context < longest_context_of(self.source):
             return f"the window covers the context, so the output takes only {self.context} tokens."
         return super().note_on_context(is_fitted_to_all)
 

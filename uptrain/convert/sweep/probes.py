@@ -73,8 +73,10 @@ class Probes:
         model, dtype = BlockwiseModel(checkpoint, self._device), inference_dtype(checkpoint.dtype, self._device)
         model.config._attn_implementation = best_attention(self._device, dtype, model.config)
         with model.streamed(dtype, partial(_rounded, rounding, checkpoint)) as whole:
-            found = [Predictions.of(whole, batch, dtype) for batch in self._calls]
-        return Predictions(torch.cat([each.hidden for each in found])[self._rows], found[0].weight, found[0].bias)
+            first = Predictions.of(whole, self._calls[0], dtype)
+            # Each call may copy the output head, so only one is kept.
+            hidden = [first.hidden, *(Predictions.of(whole, batch, dtype).hidden for batch in self._calls[1:])]
+        return Predictions(torch.cat(hidden)[self._rows], first.weight, first.bias)
 
     def _scores(self, found: Predictions) -> Scores:
         divergences, guesses = [], []
