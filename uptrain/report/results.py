@@ -132,7 +132,7 @@ class ModelResult(BaseModel):
     """Of its cache. Such an entry follows the same model's with no rounding."""
     parameters: int
     kv_bytes_per_token: int
-    """Counted in a real cache, at the width of its rounding, or else of the stored dtype (16 bits beside rounded rows)."""
+    """Counted in a real cache, at the width of its rounding, else 16 bits beside rounded rows, else as stored."""
     kv_bytes: int | None = None
     """For one request of the whole context, where windows count."""
     kv_bytes_by_context: list[tuple[int, int]] = []
