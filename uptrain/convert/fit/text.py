@@ -140,7 +140,7 @@ def _read(data: str, tokenizer: PreTrainedTokenizerBase, tokens: int) -> tuple[T
 
 def _with_a_word_on_chats(document: Document) -> Document:
     if isinstance(document, Chat):
-        warn_once("A fit reads your chats in windows that may start and end inside a turn. `train` keeps them whole.")
+        warn_once("A fit reads your chats in windows that may start and end inside a turn.")
     return document
 
 
